@@ -1,0 +1,1 @@
+"""From attention nodes of a graph to a problem description and its launches."""

@@ -1,0 +1,1 @@
+"""From an attention problem to kernels. Nothing here knows of Inductor."""

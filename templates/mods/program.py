@@ -1,0 +1,99 @@
+"""A mod as a graph of scalar operations, free of any kernel language.
+
+Whoever evaluates a mod passes `b`, `h`, `q` and `kv` inside the problem's sizes, so padding lanes are clamped first.
+In return every load and scatter stays inside its tensor: an index that cannot be proven in range is clamped, and the
+lanes on which that happened are named by `Mod.fault`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from flexind.templates.tensor import Tensor
+
+INDICES = ("b", "h", "q", "kv")
+
+
+@dataclass(frozen=True)
+class Node:
+    """One value. Nodes that are built alike are equal, so a dict removes common terms.
+
+    | op          | args                  | value                               |
+    | "argument"  |                       | "score", "grad" or one of `INDICES` |
+    | "constant"  |                       | a bool, int or float                |
+    | "size"      |                       | a sympy expression, known at launch |
+    | "load"      | one index a dimension | the captured `Tensor`               |
+    | "cast"      | the operand           |                                     |
+    | a primitive | its operands          |                                     |
+
+    The operands of a primitive share one dtype (the condition of "where" aside): promotion is spelled as casts.
+    """
+
+    op: str
+    dtype: torch.dtype
+    args: tuple[Node, ...] = ()
+    value: Any = None
+
+    @cached_property
+    def depends_on(self) -> frozenset[str]:
+        """The names of the arguments that this value is computed from."""
+        if self.op == "argument":
+            return frozenset([self.value])
+        return frozenset().union(*(arg.depends_on for arg in self.args))
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash((self.op, self.dtype, self.args, self.value))
+
+    def __hash__(self) -> int:
+        return self._hash
+
+
+@dataclass(frozen=True)
+class Scatter:
+    """Adds `value` to `target[indices]` on every unmasked lane: the gradient of a captured tensor."""
+
+    target: Tensor
+    """Zeroed before the recipe runs; fp32, or fp64 for fp64 scores."""
+    indices: tuple[Node, ...]
+    value: Node
+
+
+@dataclass(frozen=True)
+class Mod:
+    """A score_mod, its gradient or a mask_mod.
+
+    "score" is the scaled dot product, in fp32 (fp64 for fp64 inputs). Indices are int32.
+    """
+
+    result: Node
+    fault: Node | None = None
+    """True where an index left its tensor. On a lane that counts, the kernel must raise an error."""
+    scatters: tuple[Scatter, ...] = ()
+
+    @property
+    def roots(self) -> tuple[Node, ...]:
+        scattered = (node for scatter in self.scatters for node in (*scatter.indices, scatter.value))
+        return (self.result, *([self.fault] if self.fault else []), *scattered)
+
+    @property
+    def depends_on(self) -> frozenset[str]:
+        return frozenset().union(*(root.depends_on for root in self.roots))
+
+
+def in_order(roots: Iterable[Node]) -> list[Node]:
+    """Every node under the roots, once, each after its operands."""
+    done: dict[Node, None] = {}
+    stack = list(roots)[::-1]
+    while stack:
+        waiting = [arg for arg in stack[-1].args if arg not in done]
+        if waiting:
+            stack.extend(reversed(waiting))
+        else:
+            done[stack.pop()] = None
+    return list(done)

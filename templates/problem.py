@@ -1,0 +1,120 @@
+"""The one description of attention that every front door yields and every template reads."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from flexind.templates.device import Device
+from flexind.templates.mods.program import Mod
+from flexind.templates.tensor import Size, Sizes, Tensor
+
+
+class Unsupported(Exception):
+    """The call lies outside what we can compile. The message tells the user why."""
+
+
+@dataclass(frozen=True)
+class BlockList:
+    """For each line of blocks, the blocks that it meets. Integer tensors, broadcast to the problem by stride 0."""
+
+    counts: Tensor
+    """(batch, query heads, lines)"""
+    indices: Tensor
+    """(batch, query heads, lines, entries), in any order. There may be fewer entries than blocks in a line."""
+
+
+@dataclass(frozen=True)
+class BlockLists:
+    """Binding: a block in neither list is skipped, and a full block skips the mask_mod."""
+
+    partial: BlockList
+    full: BlockList | None
+
+
+@dataclass(frozen=True)
+class Sparsity:
+    q_block: int
+    kv_block: int
+    by_query: BlockLists
+    by_key: BlockLists | None
+    """The transpose of `by_query`. A backward always has it."""
+
+
+@dataclass(frozen=True)
+class Problem:
+    """Tensors are (batch, heads, length, head dim). Head counts and lengths are never zero."""
+
+    device: Device
+    sizes: Sizes
+    query: Tensor
+    key: Tensor
+    """Its batch is the query's: a shared one has stride 0. So has the value's."""
+    value: Tensor
+    scale: float
+    score_mod: Mod | None = None
+    mask_mod: Mod | None = None
+    sparsity: Sparsity | None = None
+    """None: every block is partial."""
+    deterministic: bool = False
+    """Gradients must repeat bit for bit."""
+    allow_tf32: bool = False
+
+    @property
+    def batch(self) -> Size:
+        return self.query.sizes[0]
+
+    @property
+    def heads(self) -> Size:
+        return self.query.sizes[1]
+
+    @property
+    def kv_heads(self) -> Size:
+        return self.key.sizes[1]
+
+    @property
+    def q_len(self) -> Size:
+        return self.query.sizes[2]
+
+    @property
+    def kv_len(self) -> Size:
+        return self.key.sizes[2]
+
+    @property
+    def group(self) -> int:
+        """Query heads to a KV head. It is static, as the head dims are."""
+        return self.sizes.hint(self.heads) // self.sizes.hint(self.kv_heads)
+
+    @property
+    def qk_dim(self) -> int:
+        return int(self.query.sizes[3])
+
+    @property
+    def v_dim(self) -> int:
+        return int(self.value.sizes[3])
+
+
+@dataclass(frozen=True)
+class Forward:
+    """A row with no keys gets a zero output, and -inf in both statistics."""
+
+    problem: Problem
+    out: Tensor
+    lse_log2: Tensor
+    """(batch, heads, q_len), fp32."""
+    max_log2: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class Backward:
+    """The recipe writes every element of the three gradients. Those of key and value have the query's batch."""
+
+    problem: Problem
+    out: Tensor
+    lse_log2: Tensor
+    grad_out: Tensor
+    grad_lse_log2: Tensor | None
+    score_grad: Mod | None
+    """From "score" and "grad" (of the modified score) to the gradient of the score. None with no score_mod."""
+    grad_query: Tensor
+    grad_key: Tensor
+    grad_value: Tensor

@@ -1,0 +1,52 @@
+"""Tensors and sizes as a template sees them: symbolic, and with no data."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import sympy
+import torch
+from torch.utils._sympy.functions import FloorDiv
+
+Size = sympy.Expr | int
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """A strided view. Tensors of one name in a recipe share their first element's address."""
+
+    name: str
+    dtype: torch.dtype
+    sizes: tuple[Size, ...]
+    strides: tuple[Size, ...]
+    """In elements."""
+    aligned: bool = True
+    """Whether the first element's address is known to be a multiple of 16 bytes."""
+
+    @classmethod
+    def contiguous(cls, name: str, dtype: torch.dtype, sizes: Sequence[Size]) -> Tensor:
+        strides = tuple(sympy.prod(sizes[axis + 1 :]) for axis in range(len(sizes)))
+        return cls(name, dtype, tuple(sizes), strides)
+
+    @property
+    def numel(self) -> Size:
+        return sympy.prod(self.sizes)
+
+
+class Sizes(Protocol):
+    """What the compiler knows of symbolic sizes."""
+
+    def hint(self, size: Size) -> int:
+        """A typical value. It may steer tuning, never correctness."""
+
+    def known(self, claim: sympy.Basic | bool) -> bool:
+        """Whether the claim holds for every input that the compiled graph accepts."""
+
+    def guard(self, claim: sympy.Basic | bool) -> bool:
+        """Whether the claim holds from now on: inputs that break it recompile. False where no guard may be added."""
+
+
+def ceil_div(size: Size, divisor: Size) -> Size:
+    return FloorDiv(sympy.sympify(size + divisor - 1), sympy.sympify(divisor))
