@@ -1,0 +1,47 @@
+"""C++ kernels, built by Inductor's tool chain and called from Python."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import torch
+from torch._inductor.async_compile import AsyncCompile, get_compile_threads
+from torch._inductor.codecache import CppCodeCache, CppPythonBindingsCodeCache
+
+from flexind.fallbacks.signature import Signature
+
+_CTYPES = {
+    None: ctypes.c_void_p,
+    torch.int32: ctypes.c_int32,
+    torch.int64: ctypes.c_int64,
+    torch.float32: ctypes.c_float,
+    torch.float64: ctypes.c_double,
+}
+
+
+class _Libraries(CppCodeCache):
+    """The flags and precompiled header of Inductor's own kernels, without bindings that take no double or status."""
+
+    cache: ClassVar[dict[str, Any]] = {}
+    cpp_compile_command_flags = CppPythonBindingsCodeCache.cpp_compile_command_flags
+    _get_uncompiled_header = CppPythonBindingsCodeCache._get_uncompiled_header
+
+
+def start(signature: Signature) -> Callable[[], Callable[..., None]]:
+    """Starts the build. The result waits for it, and gives a function of addresses and numbers."""
+    submit = AsyncCompile.submit if get_compile_threads() > 1 else None
+    library = _Libraries.load_async(signature.kernel.source, submit_fn=submit)
+
+    def finish() -> Callable[..., None]:
+        prototype = ctypes.CFUNCTYPE(ctypes.c_char_p, *(_CTYPES[word] for word in signature.words))
+        function = prototype((signature.kernel.name, library()))
+
+        def call(*values: float) -> None:
+            if message := function(*values):
+                raise RuntimeError(message.decode())
+
+        return call
+
+    return finish

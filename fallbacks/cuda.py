@@ -1,0 +1,131 @@
+"""NVIDIA kernels: a cubin with the facts that launcher.h needs, and its call from Python."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import os
+import shlex
+import struct
+import subprocess
+import tempfile
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch._inductor import codecache
+from torch._inductor.async_compile import get_compile_threads
+
+from flexind.fallbacks import jit
+from flexind.fallbacks.signature import Signature, Slot
+from flexind.templates.problem import Unsupported
+
+LAUNCHER = Path(__file__).with_name("launcher.h")
+
+# These mirror launcher.h.
+_WORD, _INT32, _FLOAT32, _ALIGNED_POINTER, _TENSOR_MAP = range(5)
+_MAX_DEVICES, _MAX_VALUES, _MAX_MAPS, _MAX_RANK = 64, 512, 32, 5
+_PARAMETER_FIELDS = 5 + _MAX_RANK
+
+# Triton's metadata numbers element types as the device does. The driver's CUtensorMapDataType differs in three.
+_DRIVER_ELEMENT_TYPES = {8: 10, 9: 8, 10: 9}
+
+
+@dataclass(frozen=True)
+class Binary:
+    """The fields of a flexind_kernel."""
+
+    name: str
+    cubin: bytes
+    parameters: tuple[tuple[int, ...], ...]
+    numbers: tuple[int, ...]
+    """From parameter_count to dependent."""
+
+
+class _Kernel(ctypes.Structure):
+    _fields_ = (
+        ("name", ctypes.c_char_p),
+        ("cubin", ctypes.c_char_p),
+        ("parameters", ctypes.c_char_p),
+        ("numbers", ctypes.c_int32 * 7),
+        ("functions", ctypes.c_void_p * _MAX_DEVICES),
+    )
+
+
+def _parameter(slot: Slot, maps: list[dict[str, Any]]) -> tuple[int, ...]:
+    if slot.kind == "descriptor":
+        meta = maps.pop(0)
+        element_type = _DRIVER_ELEMENT_TYPES.get(meta["elem_type"], meta["elem_type"])
+        fields = [_TENSOR_MAP, element_type, meta["elem_size"], meta["swizzle"], len(slot.box), *meta["block_size"]]
+    elif slot.kind == "pointer":
+        fields = [_ALIGNED_POINTER if slot.aligned else _WORD]
+    else:
+        fields = [{torch.int32: _INT32, torch.float32: _FLOAT32}.get(slot.dtype, _WORD)]
+    return (*fields, *[0] * (_PARAMETER_FIELDS - len(fields)))
+
+
+def _compile(signature: Signature, arch: int) -> Binary:
+    name = signature.kernel.name
+    if len(signature.words) > _MAX_VALUES or sum(slot.kind == "descriptor" for slot in signature.slots) > _MAX_MAPS:
+        raise Unsupported(f"{name} takes more than {_MAX_VALUES} values or {_MAX_MAPS} tensor maps")
+    compiled = jit.compile_for(signature, jit.Target("cuda", arch, 32))
+    meta = compiled.metadata
+    if meta.global_scratch_size or meta.profile_scratch_size:
+        raise Unsupported(f"{name} needs Triton's own scratch memory, as it does under a profiler or sanitizer")
+    maps = list(meta.tensordesc_meta or ())
+    parameters = tuple(_parameter(slot, maps) for slot in signature.slots)
+    launch = (32 * meta.num_warps, meta.shared, meta.num_ctas, meta.launch_cooperative_grid, meta.launch_pdl)
+    return Binary(meta.name, compiled.asm["cubin"], parameters, (len(parameters), arch, *map(int, launch)))
+
+
+@functools.cache
+def _threads() -> ThreadPoolExecutor:
+    """Triton releases the GIL in its passes and in ptxas, and threads need none of a worker process's imports."""
+    return ThreadPoolExecutor(get_compile_threads(), thread_name_prefix="flexind_compile")
+
+
+@functools.lru_cache(maxsize=256)
+def binary(signature: Signature, arch: int) -> Future[Binary]:
+    jit.function(signature.kernel)  # Imports the kernel's modules here: two threads that import at once can deadlock.
+    return _threads().submit(_compile, signature, arch)
+
+
+@functools.cache
+def _launcher() -> ctypes.CDLL:
+    """Built by the C compiler that Triton needs too. Inductor's C++ builder would first probe the CPU for seconds."""
+    source = Path(codecache.write(LAUNCHER.read_text(), "c", extra=os.uname().machine)[1])
+    library = source.with_suffix(".so")
+    if not library.exists():
+        with tempfile.TemporaryDirectory(dir=source.parent) as folder:
+            built = Path(folder, library.name)
+            flags = ["-O1", "-shared", "-fPIC", "-pthread", "-DFLEXIND_LINKAGE=", str(source), "-o", str(built), "-ldl"]
+            subprocess.run([*shlex.split(os.environ.get("CC") or "cc"), *flags], check=True)
+            built.replace(library)
+    loaded = ctypes.CDLL(str(library))
+    loaded.flexind_launch.argtypes = (ctypes.c_void_p, ctypes.c_char_p, ctypes.c_int32, ctypes.c_void_p)
+    loaded.flexind_error.restype = ctypes.c_char_p
+    return loaded
+
+
+def start(signature: Signature, arch: int) -> Callable[[], Callable[..., None]]:
+    """Starts compiling. The result waits, and gives a function of the grid, addresses and numbers."""
+    pending = binary(signature, arch)
+    return lambda: _bind(_launcher(), pending.result(), signature)
+
+
+def _bind(launcher: ctypes.CDLL, binary: Binary, signature: Signature) -> Callable[..., None]:
+    table = b"".join(struct.pack(f"{_PARAMETER_FIELDS}i", *fields) for fields in binary.parameters)
+    kernel = ctypes.byref(_Kernel(binary.name.encode(), binary.cubin, table, binary.numbers))
+    # Packing the words takes a tenth of the time that ctypes takes to convert as many arguments.
+    pack = struct.Struct("".join("d" if word and word.is_floating_point else "q" for word in signature.words)).pack
+    launch = launcher.flexind_launch
+
+    def call(*values: float) -> None:
+        device = torch._C._cuda_getDevice()
+        if launch(kernel, pack(*values), device, torch._C._cuda_getCurrentRawStream(device)):
+            raise RuntimeError(launcher.flexind_error().decode())
+
+    return call

@@ -1,0 +1,45 @@
+"""What a Python wrapper calls: turns a kernel's text into a function of its flat arguments."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._inductor.async_compile import get_compile_threads
+from torch._inductor.codecache import LambdaFuture
+from torch._inductor.runtime.hints import DeviceProperties
+
+from flexind.fallbacks import cpu, cuda, jit
+from flexind.fallbacks.signature import Signature, Slot
+from flexind.templates.launch import Kernel
+
+__all__ = ["Kernel", "Signature", "Slot", "load", "nvidia_arch", "start", "takes_addresses"]
+
+
+def nvidia_arch(device: torch.device) -> int | None:
+    """The compute capability, such as 90, if kernels for this device go through our own launcher."""
+    if device.type != "cuda" or os.environ.get("TRITON_INTERPRET") == "1":
+        return None
+    properties = DeviceProperties.create(device)
+    return properties.cc if properties.type == "cuda" else None
+
+
+def takes_addresses(kernel: Kernel, arch: int | None) -> bool:
+    return kernel.language == "cpp" or arch is not None
+
+
+def start(signature: Signature, arch: int | None) -> Callable[[], Callable[..., None]]:
+    """Starts compiling. The result waits for that, so that a graph's kernels compile side by side."""
+    if signature.kernel.language == "cpp":
+        return cpu.start(signature)
+    if arch is not None:
+        return cuda.start(signature, arch)
+    return lambda: jit.launcher(signature)
+
+
+def load(signature: Signature, arch: int | None) -> Any:
+    """A wrapper's global. Inductor replaces futures by their results, unless it has a single compile thread."""
+    finish = start(signature, arch)
+    return LambdaFuture(finish) if get_compile_threads() > 1 else finish()
