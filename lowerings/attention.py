@@ -1,0 +1,167 @@
+"""What every front door shares: describing query, key and value, and turning a problem into launches and results."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from dataclasses import dataclass
+
+import sympy
+import torch
+from torch._inductor import ir, lowering
+
+from flexind import fallbacks
+from flexind.lowerings.operands import Operands, broadcast
+from flexind.lowerings.options import Options
+from flexind.templates.device import Vendor
+from flexind.templates.launch import Recipe
+from flexind.templates.mods.program import Mod
+from flexind.templates.mods.ranges import Domain
+from flexind.templates.problem import Backward, Forward, Problem, Unsupported
+from flexind.templates.select import select
+from flexind.templates.tensor import Size, Tensor
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """Each is (batch, heads, length, head dim)."""
+
+    query: ir.TensorBox
+    key: ir.TensorBox
+    value: ir.TensorBox
+
+
+@dataclass(frozen=True)
+class Saved:
+    """What a backward reads beside the inputs."""
+
+    out: ir.TensorBox
+    lse_log2: ir.TensorBox
+    grad_out: ir.TensorBox | None
+    grad_lse_log2: ir.TensorBox | None = None
+
+
+@dataclass(frozen=True)
+class Lowered:
+    """The results of an operator, and the recipe that computes them: None when there is nothing to compute."""
+
+    results: tuple
+    recipe: Recipe | None
+
+
+def is_empty(operands: Operands, inputs: Inputs) -> bool:
+    """Whether there is no score at all. If not, there never is: other inputs recompile or raise."""
+    extents = (*inputs.query.get_size()[:3], inputs.key.get_size()[2])
+    if any(operands.sizes.guard(sympy.Eq(extent, 0)) for extent in extents):
+        return True
+    for extent in extents:
+        operands.sizes.require(sympy.Gt(extent, 0), "attention over a size of {} that is not zero", extent)
+    return False
+
+
+def describe(operands: Operands, inputs: Inputs, scale: Size | float | None) -> Problem:
+    """The problem without its mods and sparsity."""
+    sizes = operands.sizes
+    for name, node in vars(inputs).items():
+        sizes.static(node.get_size()[3], f"the {name}'s head dim")
+    query, key, value = (operands.bind_matrices(name, node) for name, node in vars(inputs).items())
+    batch, heads, _, qk_dim = query.sizes
+    _check_agree(operands, query, key, value)
+    group = sizes.hint(heads) // sizes.hint(key.sizes[1])
+    message = "the query's {} heads must be a fixed multiple of the key's {}"
+    sizes.require(sympy.Eq(heads, group * key.sizes[1]), message, heads, key.sizes[1])
+    if 0 in (qk_dim, value.sizes[3]):
+        raise Unsupported("a head dim is zero")
+    return Problem(
+        operands.device,
+        sizes,
+        query,
+        broadcast(key, (batch, *key.sizes[1:])) if key.sizes[0] == 1 != batch else key,
+        broadcast(value, (batch, *value.sizes[1:])) if value.sizes[0] == 1 != batch else value,
+        scale=1 / math.sqrt(qk_dim) if scale is None else float(sizes.static(scale, "the scale")),
+        deterministic=torch.are_deterministic_algorithms_enabled(),
+        allow_tf32=operands.device.vendor is not Vendor.CPU and torch.backends.cuda.matmul.fp32_precision == "tf32",
+    )
+
+
+def _check_agree(operands: Operands, query: Tensor, key: Tensor, value: Tensor) -> None:
+    """The checks that kernels rely on and flex_attention's front end leaves out."""
+    pairs = [("head count", "key", key.sizes[1], "value", value.sizes[1])]
+    pairs += [("length", "key", key.sizes[2], "value", value.sizes[2])]
+    pairs += [("batch size", "query", query.sizes[0], t.name, t.sizes[0]) for t in (key, value) if t.sizes[0] != 1]
+    for what, one, size, other, other_size in pairs:
+        message = f"the {one} has a {what} of {{}}, but the {other} has a {what} of {{}}"
+        operands.sizes.require(sympy.Eq(size, other_size), message, size, other_size)
+
+
+def domain(problem: Problem) -> Domain:
+    score_dtype = torch.float64 if problem.query.dtype == torch.float64 else torch.float32
+    return Domain(problem.sizes, problem.batch, problem.heads, problem.q_len, problem.kv_len, score_dtype)
+
+
+def lower_forward(
+    operands: Operands, problem: Problem, options: Options, traced_out: torch.Tensor, *, with_max: bool = False
+) -> Lowered:
+    """Its results are the output, the base-2 log-sum-exp and, if asked for, the base-2 maximum of each row."""
+    rows = problem.query.sizes[:3]
+    outputs = [operands.allocate("out", problem.query.dtype, (*rows, problem.v_dim), traced_out)]
+    outputs += [operands.allocate(name, torch.float32, rows) for name in ("lse_log2", "max_log2")[: 1 + with_max]]
+    nodes, tensors = zip(*outputs, strict=True)
+    return Lowered(nodes, _launch(operands, Forward(problem, *tensors), options))
+
+
+def lower_backward(
+    operands: Operands,
+    problem: Problem,
+    options: Options,
+    saved: Saved,
+    score_grad: Mod | None,
+    traced_grads: tuple[torch.Tensor, ...],
+) -> Lowered:
+    """Its results are the gradients of query, key and value."""
+    grad_out = saved.grad_out
+    if grad_out is None:
+        grad_out = operands.full(saved.out.get_size(), 0, saved.out.get_dtype())
+    grads = [
+        operands.allocate(f"grad_{tensor.name}", problem.query.dtype, tensor.sizes, traced)
+        for tensor, traced in zip((problem.query, problem.key, problem.value), traced_grads, strict=True)
+    ]
+    call = Backward(
+        problem,
+        _sized(operands.bind_matrices("out", saved.out), problem),
+        operands.bind("lse_log2", saved.lse_log2),
+        _sized(operands.bind_matrices("grad_out", grad_out), problem),
+        None if saved.grad_lse_log2 is None else operands.bind("grad_lse_log2", saved.grad_lse_log2),
+        score_grad,
+        *(tensor for _, tensor in grads),
+    )
+    recipe = _launch(operands, call, options)
+    return Lowered(tuple(_fit(node, traced) for (node, _), traced in zip(grads, traced_grads, strict=True)), recipe)
+
+
+def _sized(tensor: Tensor, problem: Problem) -> Tensor:
+    """A gradient's sizes may be other symbols for the same numbers."""
+    return dataclasses.replace(tensor, sizes=(*problem.query.sizes[:3], problem.v_dim))
+
+
+def _fit(grad: ir.TensorBox, traced: torch.Tensor) -> ir.TensorBox:
+    """Sums over a shared KV batch, and casts for keys and values of a lower precision than the query."""
+    if isinstance(traced.shape[0], int) and traced.shape[0] == 1 != grad.get_size()[0]:
+        grad = lowering.sum_(grad, [0], keepdims=True)
+    return lowering.to_dtype(grad, traced.dtype)
+
+
+def _launch(operands: Operands, call: Forward | Backward, options: Options) -> Recipe:
+    recipe = select(call, options.template)
+    fallbacks.emit(recipe, operands.nodes, operands.torch_device)
+    return recipe
+
+
+def empty_forward(operands: Operands, inputs: Inputs) -> Lowered:
+    rows = inputs.query.get_size()[:3]
+    out = operands.full((*rows, inputs.value.get_size()[3]), 0, inputs.query.get_dtype())
+    return Lowered((out, *(operands.full(rows, -math.inf, torch.float32) for _ in range(2))), None)
+
+
+def zeros_like(operands: Operands, node: ir.IRNode) -> ir.TensorBox:
+    return operands.full(node.get_size(), 0, node.get_dtype())

@@ -1,0 +1,112 @@
+"""The lowerings of flex_attention's forward and backward operators."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch._inductor import ir, lowering
+from torch._inductor.virtualized import V
+
+from flexind.lowerings import attention, mods
+from flexind.lowerings.attention import Inputs, Lowered, Saved
+from flexind.lowerings.block_lists import describe_sparsity
+from flexind.lowerings.operands import Operands
+from flexind.lowerings.options import Options
+from flexind.templates.problem import Problem, Unsupported
+from flexind.templates.tensor import Size, Tensor
+
+
+@dataclass(frozen=True)
+class _Settings:
+    """The arguments that end both operators."""
+
+    block_mask: tuple
+    scale: Size | float
+    kernel_options: dict[str, Any]
+    score_captures: Sequence[Any] = ()
+    mask_captures: Sequence[Any] = ()
+
+
+def forward(
+    options: Options, query: ir.TensorBox, key: ir.TensorBox, value: ir.TensorBox, score_mod: ir.Subgraph, *rest: Any
+) -> Lowered:
+    inputs, settings = Inputs(query, key, value), _Settings(*rest)
+    operands = _start(inputs, settings)
+    if attention.is_empty(operands, inputs):
+        return attention.empty_forward(operands, inputs)
+    problem, _ = _describe(operands, inputs, score_mod, settings, backward=False)
+    with_max = settings.kernel_options.get("OUTPUT_MAX", False)
+    lowered = attention.lower_forward(operands, problem, options, V.graph.current_node.meta["val"][0], with_max=with_max)
+    unread_max = () if with_max else (operands.full(problem.query.sizes[:3], 0, torch.float32),)
+    return Lowered((*lowered.results, *unread_max), lowered.recipe)
+
+
+def backward(options: Options, *arguments: Any) -> Lowered:
+    inputs, saved, settings = Inputs(*arguments[:3]), Saved(*arguments[3:7]), _Settings(*arguments[9:])
+    score_mod, joint = arguments[7:9]
+    operands = _start(inputs, settings)
+    sums = _capture_sums(operands, inputs, joint, settings.score_captures)
+    if attention.is_empty(operands, inputs):
+        lowered = Lowered(tuple(attention.zeros_like(operands, node) for node in arguments[:3]), None)
+    else:
+        problem, captures = _describe(operands, inputs, score_mod, settings, backward=True)
+        targets = [None if node is None else operands.bind(f"grad_capture_{i}", node) for i, node in enumerate(sums)]
+        score_grad = problem.score_mod and mods.score_grad(
+            joint.graph_module, captures, targets, attention.domain(problem)
+        )
+        traced_grads = V.graph.current_node.meta["val"][:3]
+        lowered = attention.lower_backward(operands, problem, options, saved, score_grad, traced_grads)
+    capture_grads = tuple(
+        None if node is None else lowering.to_dtype(node, capture.get_dtype())
+        for node, capture in zip(sums, settings.score_captures, strict=True)
+    )
+    return Lowered((*lowered.results, capture_grads), lowered.recipe)
+
+
+def _start(inputs: Inputs, settings: _Settings) -> Operands:
+    """Of stock's kernel_options, only the choice of a backend binds us. The others tune stock's kernels."""
+    if (backend := settings.kernel_options.get("BACKEND", "AUTO")) != "AUTO":
+        raise Unsupported(f"kernel_options asks for BACKEND={backend!r}")
+    return Operands(inputs.query.get_device())
+
+
+def _describe(
+    operands: Operands, inputs: Inputs, score_mod: ir.Subgraph, settings: _Settings, *, backward: bool
+) -> tuple[Problem, list[Any]]:
+    """The problem, and the captures of its score_mod."""
+    problem = attention.describe(operands, inputs, settings.scale)
+    sparsity = describe_sparsity(operands, problem, settings.block_mask, backward=backward)
+    domain = attention.domain(problem)
+    score_captures = _bind_captures(operands, "score_capture", settings.score_captures)
+    mask_captures = _bind_captures(operands, "mask_capture", settings.mask_captures)
+    problem = dataclasses.replace(
+        problem,
+        score_mod=mods.score_mod(score_mod.graph_module, score_captures, domain),
+        mask_mod=mods.mask_mod(settings.block_mask[-1].graph_module, mask_captures, domain),
+        sparsity=sparsity,
+    )
+    return problem, score_captures
+
+
+def _bind_captures(operands: Operands, name: str, captures: Sequence[Any]) -> list[Tensor | Size | float]:
+    return [
+        operands.bind(f"{name}_{i}", capture) if isinstance(capture, ir.IRNode) else capture
+        for i, capture in enumerate(captures)
+    ]
+
+
+def _capture_sums(
+    operands: Operands, inputs: Inputs, joint: ir.Subgraph, captures: Sequence[Any]
+) -> list[ir.TensorBox | None]:
+    """A zeroed accumulator for each capture that has a gradient."""
+    # The joint graph returns the gradients of the score and of the four indices first.
+    grads = joint.graph_module.graph.output_node().args[0][5:]
+    dtype = torch.promote_types(inputs.query.get_dtype(), torch.float32)
+    return [
+        None if grad is None else operands.full(capture.get_size(), 0, dtype)
+        for capture, grad in zip(captures, grads, strict=True)
+    ]

@@ -1,0 +1,96 @@
+"""The tensors of one attention call: Inductor's nodes on one side, the templates' `Tensor`s on the other."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch._inductor import ir, lowering
+from torch._inductor.decomposition import select_decomp_table
+from torch._inductor.utils import convert_shape_to_inductor, convert_shape_to_symint
+from torch._inductor.virtualized import V
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from flexind.lowerings.device import describe_device
+from flexind.lowerings.sizes import GraphSizes
+from flexind.templates.device import Vendor
+from flexind.templates.tensor import Size, Tensor
+
+_VECTOR_BYTES = 16
+
+
+class Operands:
+    """Names the nodes that a recipe will read and write."""
+
+    def __init__(self, torch_device: torch.device) -> None:
+        self.torch_device = torch_device
+        self.device = describe_device(torch_device)
+        self.sizes = GraphSizes()
+        self.nodes: dict[str, ir.IRNode] = {}
+
+    def bind(self, name: str, node: ir.IRNode) -> Tensor:
+        if node.get_device() != self.torch_device:
+            node = lowering.to_device(node, self.torch_device)
+        node = ir.ExternKernel.realize_input(node)
+        # Until a layout is frozen, Inductor may still change its strides.
+        _, layout = ir.as_storage_and_layout(node, freeze=True)
+        self.nodes[name] = node
+        sizes, strides = (tuple(map(self.sizes.simplify, extents)) for extents in (node.get_size(), layout.stride))
+        return Tensor(name, node.get_dtype(), sizes, strides, aligned=not ir.is_unaligned(node))
+
+    def bind_matrices(self, name: str, node: ir.IRNode) -> Tensor:
+        """Binds an operand of the matrix products, through a copy where NVIDIA's vector loads need one."""
+        tensor = self.bind(name, node)
+        if self.device.vendor is not Vendor.NVIDIA or not self._gains_from_copy(tensor):
+            return tensor
+        copy = ir.ExternKernel.copy_input(node)
+        ir.as_storage_and_layout(copy, freeze=True, want_contiguous=True)
+        return self.bind(name, copy)
+
+    def allocate(
+        self, name: str, dtype: torch.dtype, sizes: Sequence[Size], like: torch.Tensor | None = None
+    ) -> tuple[ir.TensorBox, Tensor]:
+        """An uninitialised tensor. It has the strides of the traced value `like`, if they keep its rows dense."""
+        strides = None
+        if like is not None and list(map(self.sizes.simplify, convert_shape_to_inductor(like.shape))) == list(sizes):
+            traced = convert_shape_to_inductor(like.stride())
+            strides = traced if traced[-1] == 1 else None
+        node = lowering.empty_strided(list(sizes), strides, dtype=dtype, device=self.torch_device)
+        return node, self.bind(name, node)
+
+    def full(self, sizes: Sequence[Size], value: float, dtype: torch.dtype) -> ir.TensorBox:
+        return lowering.full(list(map(sympy.sympify, sizes)), value, dtype=dtype, device=self.torch_device)
+
+    def _gains_from_copy(self, tensor: Tensor) -> bool:
+        if tensor.sizes[-1] != 1 and tensor.strides[-1] != 1:
+            return True
+        vector = _VECTOR_BYTES // tensor.dtype.itemsize
+        if not self.sizes.known(sympy.Eq(sympy.Mod(tensor.sizes[-1], vector), 0)):
+            return False
+        steps = (step for size, step in zip(tensor.sizes[:-1], tensor.strides[:-1], strict=True) if size != 1)
+        return not (tensor.aligned and all(self.sizes.guard(sympy.Eq(sympy.Mod(step, vector), 0)) for step in steps))
+
+
+def broadcast(tensor: Tensor, sizes: Sequence[Size]) -> Tensor:
+    """A view of these sizes. Missing axes and those of size 1 repeat; the others must be long enough."""
+    missing = len(sizes) - len(tensor.sizes)
+    strides = (0 if size == 1 else step for size, step in zip(tensor.sizes, tensor.strides, strict=True))
+    return dataclasses.replace(tensor, sizes=tuple(sizes), strides=(*[0] * missing, *strides))
+
+
+def inline(function: Callable[..., Any], *arguments: ir.IRNode | Size) -> Any:
+    """Adds a function of torch tensors and sizes to the graph being lowered, and returns the nodes of its results."""
+
+    def example(argument: ir.IRNode | Size) -> Any:
+        if not isinstance(argument, ir.IRNode):
+            return convert_shape_to_symint([argument])[0]
+        sizes = convert_shape_to_symint(argument.get_size())
+        return torch.empty(sizes, dtype=argument.get_dtype(), device=argument.get_device())
+
+    with V.fake_mode:
+        traced = make_fx(function, select_decomp_table())(*map(example, arguments))
+    traced.graph.eliminate_dead_code()
+    return lowering.process_subgraph_nodes(traced, list(arguments))

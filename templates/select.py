@@ -1,0 +1,58 @@
+"""Which template takes a call."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+from typing import Literal
+
+from flexind.templates.device import Device, Vendor
+from flexind.templates.launch import Recipe
+from flexind.templates.problem import Backward, Forward, Unsupported
+
+Template = Literal["auto", "cpu", "portable", "hopper", "decode"]
+
+
+def select(call: Forward | Backward, template: Template = "auto") -> Recipe:
+    """The recipe of the first template that accepts the call."""
+    names = _candidates(call.problem.device) if template == "auto" else [template]
+    if isinstance(call, Backward):
+        names = [name for name in names if name != "decode"] or ["portable"]
+    reasons = []
+    for name in names:
+        try:
+            return _recipe(name, call)
+        except Unsupported as reason:
+            reasons.append(f"{name} template: {reason}")
+    raise Unsupported("; ".join(reasons))
+
+
+def _candidates(device: Device) -> list[str]:
+    """Fastest first."""
+    if device.vendor is Vendor.CPU:
+        return ["cpu"]
+    return ["decode", "hopper", "portable"] if _is_hopper(device) else ["decode", "portable"]
+
+
+def _is_hopper(device: Device) -> bool:
+    return device.vendor is Vendor.NVIDIA and device.arch == "sm_90"
+
+
+def _recipe(name: str, call: Forward | Backward) -> Recipe:
+    _check_runnable(name, call.problem.device)
+    # Imported late, because all but the CPU's import Triton.
+    template = importlib.import_module(f"flexind.templates.{name}")
+    return template.forward(call) if isinstance(call, Forward) else template.backward(call)
+
+
+def _check_runnable(name: str, device: Device) -> None:
+    if name == "cpu":
+        if device.vendor is not Vendor.CPU:
+            raise Unsupported(f"it needs CPU tensors, and these are on {device.arch}")
+        return
+    if name == "hopper" and not _is_hopper(device):
+        raise Unsupported(f"it needs an NVIDIA sm_90 GPU, and this device is {device.vendor.value} {device.arch}")
+    if importlib.util.find_spec("triton") is None:
+        raise Unsupported("Triton is not installed")
+    if device.vendor is Vendor.CPU and not importlib.import_module("triton").knobs.runtime.interpret:
+        raise Unsupported("on CPU tensors it runs only in Triton's interpreter (TRITON_INTERPRET=1)")
