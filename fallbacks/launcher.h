@@ -67,6 +67,7 @@ enum {
 
 static struct {
   int (*cuGetErrorString)(int, const char**);
+  int (*cuDriverGetVersion)(int*);
   int (*cuCtxGetCurrent)(void**);
   int (*cuCtxSetCurrent)(void*);
   int (*cuDevicePrimaryCtxRetain)(void**, int);
@@ -79,6 +80,7 @@ static struct {
                                 const uint32_t*, int, int, int, int);
   int (*cuLaunchKernelEx)(const flexind_config*, void*, void**, void**);
   const char* missing;
+  int version;
 } flexind_driver;
 
 static pthread_once_t flexind_driver_once = PTHREAD_ONCE_INIT;
@@ -91,10 +93,10 @@ static void flexind_open_driver(void) {
     flexind_driver.missing = "libcuda.so.1";
     return;
   }
-#define FLEXIND_FIND(name)                                                                 \
-  if (!(flexind_driver.name = (__typeof__(flexind_driver.name))dlsym(library, #name))) \
-  flexind_driver.missing = #name
+#define FLEXIND_FIND(name) \
+  if (!(flexind_driver.name = (__typeof__(flexind_driver.name))dlsym(library, #name))) flexind_driver.missing = #name
   FLEXIND_FIND(cuGetErrorString);
+  FLEXIND_FIND(cuDriverGetVersion);
   FLEXIND_FIND(cuCtxGetCurrent);
   FLEXIND_FIND(cuCtxSetCurrent);
   FLEXIND_FIND(cuDevicePrimaryCtxRetain);
@@ -105,6 +107,7 @@ static void flexind_open_driver(void) {
   FLEXIND_FIND(cuFuncSetCacheConfig);
   FLEXIND_FIND(cuTensorMapEncodeTiled);
   FLEXIND_FIND(cuLaunchKernelEx);
+  if (!flexind_driver.missing) flexind_driver.cuDriverGetVersion(&flexind_driver.version);
 }
 
 __attribute__((format(printf, 2, 3))) static int32_t flexind_fail(const flexind_kernel* kernel, const char* format,
@@ -123,9 +126,9 @@ static int32_t flexind_driver_failed(const flexind_kernel* kernel, const char* c
   return flexind_fail(kernel, "%s failed with CUDA error %d: %s", call, status, text ? text : "unknown");
 }
 
-#define FLEXIND_DRIVER(call, ...)                                \
-  do {                                                           \
-    int status = flexind_driver.call(__VA_ARGS__);               \
+#define FLEXIND_DRIVER(call, ...)                                    \
+  do {                                                               \
+    int status = flexind_driver.call(__VA_ARGS__);                   \
     if (status) return flexind_driver_failed(kernel, #call, status); \
   } while (0)
 
@@ -179,7 +182,7 @@ static int32_t flexind_encode(const flexind_kernel* kernel, int index, const fle
                               flexind_tensor_map* map) {
   const flexind_parameter* parameter = &kernel->parameters[index];
   const int rank = parameter->rank;
-  uint64_t sizes[FLEXIND_MAX_RANK], stride_bytes[FLEXIND_MAX_RANK + 1] = {0};
+  uint64_t sizes[FLEXIND_MAX_RANK], stride_bytes[FLEXIND_MAX_RANK + 1] = {0}, span_bytes = 1;
   uint32_t box[FLEXIND_MAX_RANK], steps[FLEXIND_MAX_RANK] = {1, 1, 1, 1, 1};
   for (int inner = 0; inner < rank; inner++) {
     const int axis = rank - 1 - inner;
@@ -193,10 +196,13 @@ static int32_t flexind_encode(const flexind_kernel* kernel, int index, const fle
     sizes[inner] = size;
     stride_bytes[inner] = bytes;
     box[inner] = parameter->box[axis];
+    span_bytes += (size - 1) * stride * parameter->element_bytes;
   }
   FLEXIND_DRIVER(cuTensorMapEncodeTiled, map, parameter->element_type, rank, (void*)tensor[0].integer, sizes,
                  stride_bytes + 1, box, steps, /*interleave=*/0, parameter->swizzle, FLEXIND_L2_PROMOTION_128B,
                  /*fill=*/0);
+  // Drivers up to CUDA 13.1 set a bit that tensors under 128 KiB must not have. CUTLASS and Triton clear it too.
+  if (flexind_driver.version <= 13010 && span_bytes < 128 * 1024) map->opaque[1] &= ~(1ULL << 21);
   return 0;
 }
 
