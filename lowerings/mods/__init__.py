@@ -1,0 +1,104 @@
+"""The FX graphs of a score_mod, its gradient and a mask_mod, as `Mod`s.
+
+Captures are given in the order of the graph's placeholders: each a `Tensor`, a sympy expression or a number.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Iterable, Sequence
+
+import sympy
+import torch
+from torch import fx
+
+from flexind.lowerings.mods.arrays import Array, Index, Scope, position
+from flexind.lowerings.mods.translate import Translator
+from flexind.templates.mods.build import Term, argument, constant, load, working_dtype
+from flexind.templates.mods.program import INDICES, Mod, Node, Scatter, in_order
+from flexind.templates.mods.ranges import Domain, simplify, simplify_nodes
+from flexind.templates.problem import Unsupported
+from flexind.templates.tensor import Tensor
+
+Capture = Tensor | sympy.Basic | int | float
+
+
+def score_mod(graph: fx.GraphModule, captures: Sequence[Capture], domain: Domain) -> Mod | None:
+    """None if it leaves the score as it is."""
+    scope, score = Scope(domain.sizes), argument("score", domain.score_dtype)
+    outputs = Translator("score_mod", scope, rounds=False).run(graph, _inputs([score, *_indices()], captures))
+    result = _single(outputs[0], "score_mod").to(score.dtype)
+    mod = simplify(Mod(result.node, _any(scope.faults.values()).node), domain)
+    return None if mod == Mod(score.node) else mod
+
+
+def mask_mod(graph: fx.GraphModule, captures: Sequence[Capture], domain: Domain) -> Mod | None:
+    """None if it keeps every score."""
+    scope = Scope(domain.sizes)
+    outputs = Translator("mask_mod", scope, rounds=True).run(graph, _inputs(_indices(), captures))
+    keep = _single(outputs[0], "mask_mod").to(torch.bool)
+    mod = simplify(Mod(keep.node, _mask_fault(keep, scope, domain).node), domain)
+    return None if mod == Mod(constant(True, torch.bool).node) else mod
+
+
+def score_grad(
+    joint: fx.GraphModule, captures: Sequence[Capture], grads: Sequence[Tensor | None], domain: Domain
+) -> Mod:
+    """`grads` holds, for each capture, the tensor that its gradient is added to, if it has one."""
+    scope, dtype = Scope(domain.sizes), domain.score_dtype
+    inputs = _inputs([argument("score", dtype), *_indices(), argument("grad", dtype)], captures)
+    outputs = Translator("gradient of the score_mod", scope, rounds=False).run(joint, inputs)
+    result = constant(0, dtype) if outputs[0] is None else _single(outputs[0], "score_mod").to(dtype)
+    sums: dict[tuple[Tensor, Index], Term] = {}
+    for target, gradient in zip(grads, outputs[1 + len(INDICES) :], strict=True):
+        if target is not None and gradient is not None and 0 not in target.sizes:
+            for index, value in scope.entries(gradient):
+                sums[target, index] = sums.get((target, index), 0) + value.to(target.dtype)
+    scatters = (Scatter(target, tuple(i.node for i in index), total.node) for (target, index), total in sums.items())
+    return simplify(Mod(result.node, _any(scope.faults.values()).node, tuple(scatters)), domain)
+
+
+def _indices() -> list[Term]:
+    return [argument(name).to(torch.int64) for name in INDICES]
+
+
+def _inputs(arguments: Sequence[Term], captures: Sequence[Capture]) -> list[object]:
+    scalars = [Array.full((), term) for term in arguments]
+    return [*scalars, *(_captured(capture) if isinstance(capture, Tensor) else capture for capture in captures)]
+
+
+def _captured(tensor: Tensor) -> Array:
+    if tensor.dtype.is_complex:
+        raise Unsupported(f"a mod captures a tensor of {tensor.dtype}")
+    if 0 in tensor.sizes:
+        return Array.full(tensor.sizes, constant(0, working_dtype(tensor.dtype)))
+
+    def at(index: Index) -> Term:
+        return load(tensor, [position(0) if step == 0 else i for i, step in zip(index, tensor.strides, strict=True)])
+
+    return Array.of(tensor.sizes, at)
+
+
+def _single(output: object, role: str) -> Term:
+    if not isinstance(output, Array) or any(extent != 1 for extent in output.shape):
+        raise Unsupported(f"a {role} must return a tensor of one element")
+    return output.at(tuple(position(0) for _ in output.shape))
+
+
+def _any(terms: Iterable[Term]) -> Term:
+    return functools.reduce(operator.or_, terms, constant(False, torch.bool))
+
+
+def _mask_fault(keep: Term, scope: Scope, domain: Domain) -> Term:
+    """A lane that a sound part of the mask drops is masked whatever the other parts read, so it has no fault."""
+    tests = simplify_nodes([fault.node for fault in scope.faults.values()], domain)
+    doubtful = {index for index, test in zip(scope.faults, tests, strict=True) if Term(test).constant is not False}
+    sound = (Term(part) for part in _conjuncts(keep.node) if doubtful.isdisjoint(in_order([part])))
+    return functools.reduce(
+        operator.and_, sound, _any(scope.faults[index] for index in scope.faults if index in doubtful)
+    )
+
+
+def _conjuncts(node: Node) -> list[Node]:
+    return [part for arg in node.args for part in _conjuncts(arg)] if node.op == "and" else [node]

@@ -1,0 +1,175 @@
+"""Runs an FX graph of ATen operations on arrays of terms."""
+
+from __future__ import annotations
+
+import contextlib
+import operator
+import os
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import sympy
+import torch
+from torch import fx
+from torch.utils._python_dispatch import _disable_current_modes
+
+from flexind.lowerings.mods.arrays import UNROLL_LIMIT, Array, Index, Scope, Shape, position, same
+from flexind.lowerings.mods.pointwise import ALIASES, ARITHMETIC, PREDICATES
+from flexind.lowerings.mods.structure import STRUCTURE, Step
+from flexind.templates.mods.build import Term, constant, convert, promote, where, working_dtype
+from flexind.templates.problem import Unsupported
+
+_FRAME = re.compile(r'File "(.*)", line (\d+), in .*\n(.*)')
+_HALVES = (torch.float16, torch.bfloat16)
+_CASTS = ("convert_element_type", "_to_copy")
+_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+
+class UnsupportedOperation(Unsupported):
+    """Names the operation and the user's source line."""
+
+    def __init__(self, role: str, node: fx.Node, reason: object) -> None:
+        frames = _FRAME.findall(node.meta.get("stack_trace") or "")
+        own = [frame for frame in frames if not frame[0].startswith(os.path.dirname(torch.__file__) + os.sep)]
+        place = f" at {own[-1][0]}:{own[-1][1]} (`{own[-1][2].strip()}`)" if own else ""
+        super().__init__(f"cannot compile {node.target} in the {role}{place}: {reason}")
+
+
+class Translator:
+    """`rounds` makes 16-bit floats round as in eager. Scores and what joins them stay in fp32 instead."""
+
+    def __init__(self, role: str, scope: Scope, *, rounds: bool) -> None:
+        self.role, self.scope, self.rounds = role, scope, rounds
+
+    def run(self, module: fx.GraphModule, inputs: Sequence[Any]) -> list[Any]:
+        """The graph's outputs. Values are arrays, numbers or sympy expressions."""
+        values = dict(zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True))
+        for node in module.graph.nodes:
+            if node.op == "get_attr":
+                with self.blaming(node):
+                    values[node] = _literal(operator.attrgetter(node.target)(module))
+            elif node.op == "call_function" and node.users:
+                values[node] = self.call(node, *fx.map_arg((node.args, node.kwargs), values.__getitem__))
+        outputs = fx.map_arg(module.graph.output_node().args[0], values.__getitem__)
+        return list(outputs) if isinstance(outputs, Sequence) else [outputs]
+
+    @contextlib.contextmanager
+    def blaming(self, node: fx.Node) -> Iterator[None]:
+        try:
+            yield
+        except UnsupportedOperation:
+            raise
+        except Unsupported as reason:
+            raise UnsupportedOperation(self.role, node, reason) from None
+
+    def call(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
+        with self.blaming(node):
+            result = self.compute(node, args, kwargs)
+        # Elements are built when a later operation asks for them, and may fail only then.
+        return replace(result, at=self.blaming(node)(result.at)) if isinstance(result, Array) else result
+
+    def compute(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
+        if node.target is operator.getitem:
+            return args[0][args[1]]
+        traced = node.meta.get("val")
+        name = getattr(node.target, "_opname", None) or getattr(node.target, "__name__", "")
+        name = ALIASES.get(name, name)
+        from_sizes = name.startswith("sym_") or not any(isinstance(arg, Array) for arg in args)
+        if isinstance(traced, (*_SYMBOLIC, int, float)) and from_sizes:
+            return _expression(traced)
+        if name in ("max", "min") and len(args) == 2 and isinstance(args[1], Array):
+            name = {"max": "maximum", "min": "minimum"}[name]
+        shape, dtype = _shape(traced), _dtype(traced)
+        if dtype.is_complex:
+            raise Unsupported("its result is complex")
+        if name in STRUCTURE and not (name == "view" and isinstance(args[1], torch.dtype)):
+            result = STRUCTURE[name](Step(self.scope, shape, working_dtype(dtype)), *args, **kwargs)
+            if isinstance(traced, list | tuple) and isinstance(result, Array):
+                raise Unsupported("it returns indices beside its values; amax and amin do not")
+            return result
+        if name in _CASTS:
+            return self.pointwise(shape, args[:1], lambda x: self.stored(x, dtype))
+        if name in PREDICATES:
+            return self.pointwise(shape, args, self.predicate(node, PREDICATES[name]))
+        if name in ARITHMETIC:
+            return self.pointwise(shape, args, self.arithmetic(name, dtype, kwargs))
+        raise Unsupported("flexind has no translation of it")
+
+    def stored(self, term: Any, dtype: torch.dtype) -> Term:
+        return convert(term, torch.float32 if dtype in _HALVES and not self.rounds else dtype)
+
+    def predicate(self, node: fx.Node, function: Callable[..., Term]) -> Callable[..., Term]:
+        dtypes = {arg.meta["val"].dtype for arg in node.all_input_nodes if isinstance(arg.meta["val"], torch.Tensor)}
+        floats = [dtype for dtype in dtypes if dtype.is_floating_point]
+        if len(floats) == 1:
+            return lambda *operands: function(*(self.stored(operand, floats[0]) for operand in operands))
+        return lambda *operands: function(*promote(*operands))
+
+    def arithmetic(self, name: str, traced: torch.dtype, kwargs: dict[str, Any]) -> Callable[..., Term]:
+        def compute(*operands: Any) -> Term:
+            # Indices are traced as int32, but eager's are int64, and so is all that they touch.
+            wide = traced == torch.int32 and any(isinstance(x, Term) and x.dtype == torch.int64 for x in operands)
+            dtype = torch.int64 if wide else traced
+            terms = [None if operand is None else convert(operand, working_dtype(dtype)) for operand in operands]
+            if name == "where":
+                terms[0] = operands[0]
+            return self.stored(ARITHMETIC[name](*terms, **kwargs), dtype)
+
+        return compute
+
+    def pointwise(self, shape: Shape, operands: Sequence[Any], function: Callable[..., Term]) -> Array:
+        def at(index: Index) -> Term:
+            return function(*(x.broadcast_at(index) if isinstance(x, Array) else x for x in operands))
+
+        dense = Array.of(shape, at)
+        if not any(isinstance(x, Array) and x.entries and x.shape == shape for x in operands):
+            return dense
+        # Only gradients are sparse, and a backward graph is linear in them, so each entry passes through on its own.
+        origin = tuple(position(0) for _ in shape)
+        linear = [isinstance(x, Array) and "grad" in x.broadcast_at(origin).node.depends_on for x in operands]
+        entries = []
+        for chosen in (slot for slot, is_linear in enumerate(linear) if is_linear):
+            gradient = operands[chosen]
+            whole = gradient if gradient.shape == shape else Array.of(shape, gradient.broadcast_at)
+            for index, value in self.scope.entries(whole):
+                terms = [x.broadcast_at(index) if isinstance(x, Array) else x for x in operands]
+                terms = [constant(0, value.dtype) if zero else x for x, zero in zip(terms, linear, strict=True)]
+                entries.append((index, function(*terms[:chosen], value, *terms[chosen + 1 :])))
+        return replace(dense, entries=tuple(entries) if any(linear) else None)
+
+
+def _expression(value: Any) -> Any:
+    value = value.node.expr if isinstance(value, _SYMBOLIC) else value
+    return int(value) if isinstance(value, sympy.Integer) else value
+
+
+def _shape(traced: Any) -> Shape:
+    return tuple(map(_expression, traced.shape)) if isinstance(traced, torch.Tensor) else ()
+
+
+def _dtype(traced: Any) -> torch.dtype:
+    if isinstance(traced, torch.Tensor):
+        return traced.dtype
+    if isinstance(traced, torch.SymBool | bool):
+        return torch.bool
+    return torch.float32 if isinstance(traced, torch.SymFloat | float) else torch.int64
+
+
+def _literal(tensor: Any) -> Array:
+    """A tensor written out in the mod, as `torch.tensor([1, 2, 4])` is."""
+    if not isinstance(tensor, torch.Tensor) or tensor.numel() > UNROLL_LIMIT:
+        raise Unsupported("it is neither a capture nor a small constant tensor")
+    with _disable_current_modes():
+        places = torch.ones(tensor.shape, device="cpu").nonzero().tolist()
+        numbers = tensor.flatten().tolist()
+    dtype = working_dtype(tensor.dtype)
+
+    def at(index: Index) -> Term:
+        result = constant(0, dtype)
+        for place, number in zip(places, numbers, strict=True):
+            result = where(same(index, tuple(map(position, place))), constant(number, dtype), result)
+        return result
+
+    return Array.of(tuple(tensor.shape), at)

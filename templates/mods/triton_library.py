@@ -1,0 +1,31 @@
+"""What printed mods call. None of it uses libdevice, which differs by vendor and fails in the interpreter."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def tanh(x: tl.tensor) -> tl.tensor:
+    # Near zero the quotient cancels, so a Taylor series takes over as far as its five terms are exact.
+    reach: tl.constexpr = 0.04 if x.dtype == tl.float64 else 0.3
+    square = x * x
+    series = x + x * square * (-1 / 3 + square * (2 / 15 + square * (-17 / 315 + square * (62 / 2835))))
+    return tl.where(tl.abs(x) < reach, series, 1 - 2 / (tl.exp2(x * 2.8853900817779268) + 1))
+
+
+@triton.jit
+def hardware_tanh(x: tl.tensor) -> tl.tensor:
+    return tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], tl.float32, is_pure=True, pack=1)
+
+
+@triton.jit
+def scatter_add(pointer: tl.tensor, value: tl.tensor, live: tl.tensor) -> None:
+    """Sums on chip along the axes of the tile that the address does not vary over."""
+    total = tl.where(live, value, 0).to(pointer.dtype.element_ty)
+    rank: tl.constexpr = len(total.shape)
+    for axis in tl.static_range(rank):
+        if len(pointer.shape) == 0:
+            total = tl.sum(total, 0)
+        elif pointer.shape[axis] == 1:
+            total = tl.sum(total, axis, keep_dims=True)
+    tl.atomic_add(pointer, total, mask=total != 0, sem="relaxed")
