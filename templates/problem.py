@@ -58,6 +58,8 @@ class Problem:
     deterministic: bool = False
     """Gradients must repeat bit for bit."""
     allow_tf32: bool = False
+    batch_invariant: bool = False
+    """A sequence's output must not depend on what else is in its batch, not even in its last bit."""
 
     @property
     def batch(self) -> Size:
