@@ -1,0 +1,1 @@
+"""The benchmark behind `python -m flexind bench`, and the oracle that checks its results."""

@@ -56,7 +56,7 @@ class Sample:
     def corners(cls, call: Call) -> Sample:
         """The first and last of each, unless a gradient sums over the rest."""
         batch, kv_heads = call.query.size(0), call.key.size(1)
-        if call.captures or call.key.size(0) != batch:
+        if call.grad_out is not None and (call.captures or call.key.size(0) != batch):
             return cls.whole(call)
         return cls(sorted({0, batch - 1}), sorted({0, kv_heads - 1}), call.group)
 
