@@ -1,0 +1,5 @@
+"""The template for few queries on many keys, where the time goes into reading the cache."""
+
+from flexind.templates.decode.recipes import forward
+
+__all__ = ["forward"]

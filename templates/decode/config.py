@@ -1,0 +1,39 @@
+"""Tiles and splits for few queries: a pure function of the device and the shape of the work."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from flexind.templates.device import Device
+from flexind.templates.portable.config import Pass, Shape, Tiling, fitted, power_of_two_from, tiling_for
+
+_STEP_BYTES = 32 * 1024
+
+
+@dataclass(frozen=True)
+class DecodeConfig:
+    tiling: Tiling
+    heads: int
+    """Query heads in a tile."""
+    queries: int
+    """Positions in a tile."""
+    programs: int
+    """How many it takes to keep the device's memory busy."""
+
+
+def decode_config(device: Device, shape: Shape, heads: int, queries: int) -> DecodeConfig:
+    """`heads` query heads read the same keys, for each of `queries` positions."""
+    widest = tiling_for(device, replace(shape, q_block=None, kv_block=None), Pass.OUT)
+    rows = min(widest.held, power_of_two_from(heads * queries))
+    step = min(128, power_of_two_from(_STEP_BYTES // ((shape.qk_dim + shape.v_dim) * shape.itemsize)))
+    wanted = replace(
+        widest,
+        held=rows,
+        stepped=step if shape.tensor_cores else min(step, widest.stepped),
+        warps=widest.warps if rows == widest.held else 4,
+        access="pointers" if widest.access == "tensor_maps" else widest.access,
+    )
+    tiling = fitted(device, replace(shape, q_block=None), Pass.OUT, wanted)
+    packs = -(-heads // tiling.held)
+    heads = -(-heads // packs)
+    return DecodeConfig(tiling, heads, min(queries, tiling.held // heads), 2 * device.multiprocessors)

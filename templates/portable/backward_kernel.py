@@ -1,0 +1,142 @@
+"""The backward pass, in two kernels that need no atomics: one holds queries, the other keys and values."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from flexind.templates.entry import Value
+from flexind.templates.portable import tiles
+from flexind.templates.portable.forward_kernel import Inputs, attend
+from flexind.templates.portable.scores import LOG2_E, MASKED, finite_or_zero, masked_scores, mod_indices
+from flexind.templates.portable.walk import check_blocks, fetch, held_lanes, locate, no_bad_blocks, open_line, take_step
+
+
+class Saved(NamedTuple):
+    out: Value
+    lse_log2: Value
+    grad_lse_log2: Value
+
+
+class Rows(NamedTuple):
+    """What the query kernel leaves for the key kernel, a number a query."""
+
+    log2_mass: Value
+    """The log-sum-exp, less the peak where there is one. Finite even with no keys."""
+    delta: Value
+    """The softmax-weighted mean of the gradients of a row's probabilities."""
+    peak: Value
+    """None unless the statistics are recomputed, because one fp32 number is too coarse to hold them."""
+
+
+@triton.jit
+def _probabilities(scoring, scores, log2_mass, peak):
+    if peak is not None:
+        scores -= peak
+    return tl.exp2(scores * scoring.to_log2 - log2_mass)
+
+
+@triton.jit
+def _grad_scores(scoring, score_grad, products, scores, grad, at, held):
+    """Takes the gradient of the modified scores back through score_mod, which adds to those of its captures."""
+    if score_grad is not None:
+        live = (scores != MASKED) & held.live[:, None]
+        scaled = products * scoring.scale
+        grad, _ = score_grad.function(scaled, at.b, at.h, at.q, at.kv, grad, live, score_grad.captures)
+        grad = tl.where(live, grad.to(products.dtype), 0.0)
+    return grad
+
+
+@triton.jit
+def _delta(saved, queries, grad_out, dtype: tl.constexpr):
+    out = tiles.load(saved.out, queries)
+    delta = tl.zeros(queries.index.shape, dtype)
+    for part in tl.static_range(len(out)):
+        delta += tl.sum(out[part].to(dtype) * grad_out[part].to(dtype), 1)
+    if saved.grad_lse_log2 is not None:
+        delta -= tl.load(tiles.addresses(saved.grad_lse_log2, queries), queries.live, other=0.0).to(dtype) * LOG2_E
+    return delta
+
+
+@triton.jit
+def backward_query(inputs, saved, grad_out, rows, grad_query, scoring, score_grad, walk, order):
+    dtype: tl.constexpr = tiles.dtype_named(scoring.dtype)
+    b, h, tile = locate(order, True)
+    queries, row = held_lanes(walk.held, b, h, tile)
+    line = open_line(walk, b, h, row)
+    if rows.peak is None:
+        log2_mass = tl.load(tiles.addresses(saved.lse_log2, queries), queries.live, other=0.0)
+        empty = log2_mass == MASKED
+        peak: tl.constexpr = None
+    else:
+        softmax = attend(
+            Inputs(inputs.query, inputs.key, None, 0), scoring, walk, line, queries, h // inputs.group, 0, line.steps
+        )
+        log2_mass, empty = tl.log2(softmax.mass), softmax.mass == 0
+        tl.store(tiles.addresses(rows.peak, queries), finite_or_zero(softmax.peak), queries.live)
+        peak = finite_or_zero(softmax.peak)[:, None]
+    query, upstream = tiles.load(inputs.query, queries), tiles.load(grad_out, queries)
+    log2_mass = tl.where(empty, 0.0, log2_mass)
+    delta = tl.where(empty, 0.0, _delta(saved, queries, upstream, dtype))
+    tl.store(tiles.addresses(rows.log2_mass, queries), log2_mass, queries.live)
+    tl.store(tiles.addresses(rows.delta, queries), delta, queries.live)
+
+    total = tiles.zeros(inputs.query, walk.held.tile, dtype)
+    fetched = fetch(walk, line, 0)
+    for number in range(line.steps):
+        step = take_step(walk, line, number, fetched, b, h // inputs.group)
+        fetched = fetch(walk, line, number + 1)
+        at = mod_indices(queries, step.lanes, False)
+        key, value = tiles.load(inputs.key, step.lanes), tiles.load(inputs.value, step.lanes)
+        products = tiles.inner_products(query, key, dtype, scoring.precision)
+        scores, _ = masked_scores(scoring, products, at, step, 0)
+        probabilities = _probabilities(scoring, scores, log2_mass[:, None], peak)
+        grad = probabilities * (tiles.inner_products(upstream, value, dtype, scoring.precision) - delta[:, None])
+        grad = _grad_scores(scoring, score_grad, products, scores, grad, at, queries)
+        total = tiles.add_weighted(total, grad, key, scoring.precision)
+    tiles.store(grad_query, queries, tiles.times(total, scoring.scale))
+
+
+@triton.jit
+def _across(view, queries):
+    return tl.load(tiles.addresses(view, queries), queries.live, other=0.0)[None, :]
+
+
+@triton.jit
+def backward_key(inputs, grad_out, rows, grad_key, grad_value, scoring, score_grad, walk, order, fused: tl.constexpr):
+    """Either gradient may be None. `fused` query heads share their lists, and so one loop."""
+    dtype: tl.constexpr = tiles.dtype_named(scoring.dtype)
+    b, kv_head, tile = locate(order, False)
+    keys, column = held_lanes(walk.held, b, kv_head, tile)
+    key = tiles.load(inputs.key, keys)
+    value = () if grad_key is None else tiles.load(inputs.value, keys)
+    key_total = () if grad_key is None else tiles.zeros(inputs.key, walk.held.tile, dtype)
+    value_total = () if grad_value is None else tiles.zeros(inputs.value, walk.held.tile, dtype)
+    bad = no_bad_blocks(walk)
+    for member in range(0, inputs.group, fused):
+        h = kv_head * inputs.group + member
+        line = open_line(walk, b, h, column)
+        bad |= line.bad
+        fetched = fetch(walk, line, 0)
+        for number in range(line.steps * fused):
+            step = take_step(walk, line, number // fused, fetched, b, h + number % fused)
+            fetched = fetch(walk, line, (number + 1) // fused)
+            bad |= step.bad
+            at = mod_indices(step.lanes, keys, True)
+            query, upstream = tiles.load(inputs.query, step.lanes), tiles.load(grad_out, step.lanes)
+            log2_mass = _across(rows.log2_mass, step.lanes)
+            peak = None if rows.peak is None else _across(rows.peak, step.lanes)
+            products = tiles.inner_products(key, query, dtype, scoring.precision)
+            scores, _ = masked_scores(scoring, products, at, step, 0)
+            probabilities = _probabilities(scoring, scores, log2_mass, peak)
+            if grad_value is not None:
+                value_total = tiles.add_weighted(value_total, probabilities, upstream, scoring.precision)
+            if grad_key is not None:
+                grad = tiles.inner_products(value, upstream, dtype, scoring.precision)
+                grad = probabilities * (grad - _across(rows.delta, step.lanes))
+                grad = _grad_scores(scoring, score_grad, products, scores, grad, at, keys)
+                key_total = tiles.add_weighted(key_total, grad, query, scoring.precision)
+    check_blocks(walk, bad)
+    if grad_key is not None:
+        tiles.store(grad_key, keys, tiles.times(key_total, scoring.scale))
+    if grad_value is not None:
+        tiles.store(grad_value, keys, value_total)

@@ -1,0 +1,231 @@
+"""Tiles for each vendor: pure functions of the device and the shape of the work."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from enum import Enum
+from typing import Literal
+
+import torch
+from flexind.templates.device import Device, Vendor
+from flexind.templates.mods.program import Mod, in_order
+from flexind.templates.problem import Problem
+
+SMALLEST_TILE = 16
+"""Triton's products need this many rows and columns."""
+
+Access = Literal["pointers", "descriptors", "tensor_maps"]
+
+
+class Pass(Enum):
+    """A kernel, named by what it accumulates."""
+
+    OUT = "out"
+    GRAD_QUERY = "grad_query"
+    GRAD_KEY_VALUE = "grad_key_value"
+    GRAD_KEY = "grad_key"
+    GRAD_VALUE = "grad_value"
+
+    @property
+    def holds_queries(self) -> bool:
+        return self in (Pass.OUT, Pass.GRAD_QUERY)
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """A program holds `held` positions of one axis, and takes `stepped` of the other at a time."""
+
+    held: int
+    stepped: int
+    warps: int
+    stages: int
+    access: Access = "pointers"
+    vendor_options: tuple[tuple[str, int | str], ...] = ()
+
+    @property
+    def options(self) -> dict[str, int | bool | str]:
+        # Triton drops assertions unless it debugs, and then checks all integer arithmetic unless told not to.
+        checks = {"debug": True, "sanitize_overflow": False}
+        return {"num_warps": self.warps, "num_stages": self.stages, **checks, **dict(self.vendor_options)}
+
+
+@dataclass(frozen=True)
+class Shape:
+    """All that tiles depend on, beside the device."""
+
+    qk_dim: int
+    v_dim: int
+    itemsize: int
+    """Of the operands of a product."""
+    tensor_cores: bool
+    q_block: int | None = None
+    kv_block: int | None = None
+    mod_tiles: int = 0
+    """How many loads of the mods take one element a score."""
+
+    @classmethod
+    def of(cls, problem: Problem) -> Shape:
+        dtype = operand_dtype(problem)
+        blocks = (problem.sparsity.q_block, problem.sparsity.kv_block) if problem.sparsity else (None, None)
+        tensor_cores = dtype.itemsize == 2 or precision(problem) == "tf32"
+        mod_tiles = _tile_loads(problem.score_mod) + min(_tile_loads(problem.mask_mod), 1)
+        dims = sum(part_widths(problem.qk_dim)), sum(part_widths(problem.v_dim))
+        return cls(*dims, dtype.itemsize, tensor_cores, *blocks, mod_tiles)
+
+    def accumulated(self, kind: Pass) -> int:
+        """32-bit words that a held row accumulates."""
+        of_values = self.v_dim if kind in (Pass.OUT, Pass.GRAD_VALUE, Pass.GRAD_KEY_VALUE) else 0
+        of_keys = 0 if kind in (Pass.OUT, Pass.GRAD_VALUE) else self.qk_dim
+        return (of_values + of_keys) * max(self.itemsize // 4, 1)
+
+
+def power_of_two_from(number: int) -> int:
+    return max(SMALLEST_TILE, 1 << (number - 1).bit_length())
+
+
+def part_widths(dim: int) -> tuple[int, ...]:
+    """One or two powers of two that cover a head dim."""
+    whole = power_of_two_from(dim)
+    rest = power_of_two_from(dim - whole // 2)
+    return (whole // 2, rest) if whole // 2 + rest < whole else (whole,)
+
+
+def operand_dtype(problem: Problem) -> torch.dtype:
+    dtype = torch.bfloat16 if problem.query.dtype.itemsize == 1 else problem.query.dtype
+    # The interpreter has no bf16 arithmetic.
+    return torch.float32 if dtype == torch.bfloat16 and problem.device.vendor is Vendor.CPU else dtype
+
+
+def precision(problem: Problem) -> str:
+    device = problem.device
+    has_tf32 = device.vendor in (Vendor.NVIDIA, Vendor.INTEL) or device.arch == "gfx942"
+    return "tf32" if problem.allow_tf32 and has_tf32 and problem.query.dtype == torch.float32 else "ieee"
+
+
+def _tile_loads(mod: Mod | None) -> int:
+    loads = (node for node in in_order(mod.roots if mod else ()) if node.op == "load")
+    return sum("score" in node.depends_on or {"q", "kv"} <= node.depends_on for node in loads)
+
+
+def nvidia(device: Device, shape: Shape, kind: Pass) -> Tiling:
+    words = shape.accumulated(kind)
+    if not shape.tensor_cores or words > 256:
+        return _narrow(device, shape, kind)
+    if device.arch not in ("sm_90", "sm_100", "sm_103"):
+        # These hold a product's left operand in registers too.
+        return Tiling(128 if kind is Pass.OUT and words <= 128 else 64, 64 if words <= 128 else 32, 4, 2)
+    if words <= 64:
+        return Tiling(128, 64, 8, 3, "tensor_maps")
+    return Tiling(128, 128 if kind is Pass.OUT and words <= 128 else 64, 8, 3, "tensor_maps")
+
+
+def amd(device: Device, shape: Shape, kind: Pass) -> Tiling:
+    words = shape.accumulated(kind)
+    options: tuple[tuple[str, int], ...] = (("waves_per_eu", 2 if words <= 64 else 1),)
+    if device.wave_size == 64:
+        options += (("matrix_instr_nonkdim", 16), ("kpack", 2 if device.arch in ("gfx90a", "gfx942") else 1))
+    if not shape.tensor_cores or words > 256:
+        return replace(_narrow(device, shape, kind), vendor_options=options)
+    # Four waves accumulate in up to 128 registers a lane.
+    held = min(128, 4 * device.wave_size * 128 // power_of_two_from(words))
+    stages = 2 if device.arch in ("gfx942", "gfx950") else 1
+    return Tiling(held, 64 if kind is Pass.OUT and words <= 128 else 32, 4, stages, vendor_options=options)
+
+
+def intel(device: Device, shape: Shape, kind: Pass) -> Tiling:
+    words = shape.accumulated(kind)
+    if not shape.tensor_cores or words > 256:
+        return replace(_narrow(device, shape, kind), access="descriptors")
+    held = 128 if words <= 128 else 64
+    # A sub-group multiplies eight rows at a time.
+    return Tiling(held, 64 if words <= 128 else 32, held // 8, 2, "descriptors")
+
+
+def interpreter(device: Device, shape: Shape, kind: Pass) -> Tiling:
+    return Tiling(64, 64, 4, 1)
+
+
+def _narrow(device: Device, shape: Shape, kind: Pass) -> Tiling:
+    """Few rows, whose columns are shared out among the warps: for wide heads, and products without tensor cores."""
+    held = 32 if max(shape.accumulated(kind), shape.qk_dim) <= (512 if shape.tensor_cores else 128) else 16
+    return Tiling(held, 32 if shape.itemsize < 8 else 16, min(8, 256 // device.wave_size), 2)
+
+
+_VENDORS = {Vendor.NVIDIA: nvidia, Vendor.AMD: amd, Vendor.INTEL: intel, Vendor.CPU: interpreter}
+
+
+def shared_bytes(device: Device, shape: Shape, kind: Pass, tiling: Tiling) -> int:
+    """An upper bound on what Triton allocates, which the cross-compile tests hold it to."""
+    row = (shape.qk_dim + shape.v_dim) * shape.itemsize
+    held = tiling.held * (shape.qk_dim * shape.itemsize if kind in (Pass.OUT, Pass.GRAD_VALUE) else row)
+    scores = tiling.held * tiling.stepped
+    mods = shape.mod_tiles * scores * 4 * tiling.stages
+    weights = 0 if shape.itemsize == 2 and tiling.held >= 16 * tiling.warps else scores * max(shape.itemsize, 4)
+    stepped = tiling.stages * tiling.stepped * (row + (0 if kind.holds_queries else 8))
+    if device.vendor is not Vendor.NVIDIA:
+        # The held tiles pass through to registers before the loop.
+        return max(held, stepped + weights + mods)
+    return held + stepped + weights + mods + 2048
+
+
+def _with_held(tiling: Tiling, held: int) -> Tiling:
+    return replace(tiling, held=held, warps=max(min(4, tiling.warps), tiling.warps * held // tiling.held))
+
+
+def _ever_smaller(tiling: Tiling) -> Iterator[Tiling]:
+    while True:
+        yield tiling
+        if tiling.stages > 2:
+            tiling = replace(tiling, stages=tiling.stages - 1)
+        elif tiling.stepped > max(SMALLEST_TILE, tiling.held // 4):
+            tiling = replace(tiling, stepped=tiling.stepped // 2)
+        elif tiling.held > SMALLEST_TILE:
+            tiling = _with_held(tiling, tiling.held // 2)
+        elif tiling.stages > 1:
+            tiling = replace(tiling, stages=1)
+        else:
+            return
+
+
+def _within_blocks(tiling: Tiling, held_block: int | None, stepped_block: int | None) -> Tiling:
+    """A held tile lies in one block. A step should too, but from small or odd blocks it is gathered."""
+    if held_block is not None:
+        held = min(tiling.held, power_of_two_from(held_block))
+        tiling = _with_held(tiling, held // 2 if held > 64 and held_block % held == 64 else held)
+    if stepped_block is not None and stepped_block % tiling.stepped == 64:
+        tiling = replace(tiling, stepped=64)
+    return tiling
+
+
+def fitted(device: Device, shape: Shape, kind: Pass, tiling: Tiling) -> Tiling:
+    """The wanted tiling, cut down to the mask's blocks and the device's shared memory."""
+    blocks = (shape.q_block, shape.kv_block) if kind.holds_queries else (shape.kv_block, shape.q_block)
+    for smaller in _ever_smaller(_within_blocks(tiling, *blocks)):
+        if device.vendor is Vendor.CPU or shared_bytes(device, shape, kind, smaller) <= device.shared_bytes:
+            break
+    return smaller
+
+
+def tiling_for(device: Device, shape: Shape, kind: Pass) -> Tiling:
+    return fitted(device, shape, kind, _VENDORS[device.vendor](device, shape, kind))
+
+
+@dataclass(frozen=True)
+class BackwardConfig:
+    query: Tiling
+    key: Tiling
+    value: Tiling | None
+    """None: the key's kernel computes both gradients."""
+
+
+def forward_config(device: Device, shape: Shape) -> Tiling:
+    return tiling_for(device, shape, Pass.OUT)
+
+
+def backward_config(device: Device, shape: Shape) -> BackwardConfig:
+    query = tiling_for(device, shape, Pass.GRAD_QUERY)
+    if shape.accumulated(Pass.GRAD_KEY_VALUE) <= 256:
+        return BackwardConfig(query, tiling_for(device, shape, Pass.GRAD_KEY_VALUE), None)
+    # Computing the scores once more costs less than spilling two accumulators.
+    return BackwardConfig(query, tiling_for(device, shape, Pass.GRAD_KEY), tiling_for(device, shape, Pass.GRAD_VALUE))

@@ -1,0 +1,89 @@
+"""The forward pass: a program holds a tile of queries and keeps a running softmax over its keys."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from flexind.templates.entry import Value
+from flexind.templates.portable import tiles
+from flexind.templates.portable.scores import (
+    MASKED,
+    check_faults,
+    finite_or_zero,
+    masked_scores,
+    mod_indices,
+    weights_below,
+)
+from flexind.templates.portable.walk import check_blocks, fetch, held_lanes, locate, no_bad_blocks, open_line, take_step
+
+
+class Inputs(NamedTuple):
+    query: Value
+    key: Value
+    value: Value
+    group: Value
+
+
+class Results(NamedTuple):
+    out: Value
+    lse_log2: Value
+    max_log2: Value
+
+
+class Softmax(NamedTuple):
+    """The state of each row: its sums are of exp(score - peak)."""
+
+    peak: Value
+    mass: Value
+    weighted: Value
+
+
+@triton.jit
+def attend(inputs, scoring, walk, line, queries, kv_head, first, last):
+    """The softmax of some queries over steps `first` to `last` of a line. With no value it gathers statistics only."""
+    dtype: tl.constexpr = tiles.dtype_named(scoring.dtype)
+    rows: tl.constexpr = queries.index.shape[0]
+    query = tiles.load(inputs.query, queries)
+    peak = tl.full([rows], MASKED, dtype)
+    mass = tl.zeros([rows], dtype)
+    weighted = () if inputs.value is None else tiles.zeros(inputs.value, rows, dtype)
+    faults = tl.zeros([rows], tl.int32)
+    bad = no_bad_blocks(walk) | line.bad
+    fetched = fetch(walk, line, first)
+    for number in range(first, last):
+        step = take_step(walk, line, number, fetched, queries.b, kv_head)
+        fetched = fetch(walk, line, number + 1)
+        bad |= step.bad
+        products = tiles.inner_products(query, tiles.load(inputs.key, step.lanes), dtype, scoring.precision)
+        scores, faults = masked_scores(scoring, products, mod_indices(queries, step.lanes, False), step, faults)
+        higher = tl.maximum(peak, tl.max(scores, 1))
+        shift = finite_or_zero(higher)
+        weights = weights_below(scoring, scores, shift[:, None])
+        decay = tl.exp2((peak - shift) * scoring.to_log2)
+        peak = higher
+        mass = mass * decay + tl.sum(weights, 1)
+        if inputs.value is not None:
+            value = tiles.load(inputs.value, step.lanes)
+            weighted = tiles.add_weighted(tiles.times(weighted, decay[:, None]), weights, value, scoring.precision)
+    check_blocks(walk, bad)
+    check_faults(scoring, faults, queries)
+    return Softmax(peak, mass, weighted)
+
+
+@triton.jit
+def write_results(results, queries, softmax, to_log2: tl.constexpr):
+    mass = tl.where(softmax.mass == 0, 1.0, softmax.mass)
+    tiles.store(results.out, queries, tiles.times(softmax.weighted, (1.0 / mass)[:, None]))
+    max_log2 = softmax.peak * to_log2
+    tl.store(tiles.addresses(results.lse_log2, queries), max_log2 + tl.log2(mass), queries.live)
+    if results.max_log2 is not None:
+        tl.store(tiles.addresses(results.max_log2, queries), max_log2, queries.live)
+
+
+@triton.jit
+def forward(inputs, results, scoring, walk, order):
+    b, h, tile = locate(order, True)
+    queries, row = held_lanes(walk.held, b, h, tile)
+    line = open_line(walk, b, h, row)
+    softmax = attend(inputs, scoring, walk, line, queries, h // inputs.group, 0, line.steps)
+    write_results(results, queries, softmax, scoring.to_log2)

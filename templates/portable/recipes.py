@@ -1,0 +1,103 @@
+"""The launches of a forward and of a backward."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import torch
+from flexind.templates.entry import triton_launch, view
+from flexind.templates.launch import Launch, Recipe
+from flexind.templates.mods.program import Mod
+from flexind.templates.mods.triton import bind
+from flexind.templates.portable import arguments, backward_kernel, forward_kernel
+from flexind.templates.portable.backward_kernel import Rows, Saved
+from flexind.templates.portable.config import BackwardConfig, Shape, Tiling, backward_config, forward_config
+from flexind.templates.problem import Backward, Forward, Problem
+from flexind.templates.tensor import Tensor
+
+
+def forward(call: Forward, config: Tiling | None = None) -> Recipe:
+    problem = call.problem
+    arguments.check_supported(problem)
+    tiling = config or forward_config(problem.device, Shape.of(problem))
+    walk, tiles = arguments.walk(problem, tiling.held, tiling.stepped, by_query=True)
+    order, grid = arguments.order(problem, tiles, by_query=True)
+    tree = {
+        "inputs": arguments.inputs(problem, walk.held, walk.stepped, tiling),
+        "results": arguments.results(call),
+        "scoring": arguments.scoring(problem),
+        "walk": walk,
+        "order": order,
+    }
+    launch = triton_launch("portable_forward", forward_kernel.forward, tree, grid, **tiling.options)
+    return Recipe("portable", tiling, (launch,))
+
+
+def backward(call: Backward, config: BackwardConfig | None = None) -> Recipe:
+    problem = call.problem
+    arguments.check_supported(problem)
+    config = config or backward_config(problem.device, Shape.of(problem))
+    rows = _row_scratch(problem)
+    launches = [_query_launch(call, config.query, rows, call.score_grad)]
+    if config.value is None:
+        launches.append(_key_launch(call, config.key, rows, call.grad_key, call.grad_value))
+    else:
+        launches.append(_key_launch(call, config.key, rows, call.grad_key, None))
+        launches.append(_key_launch(call, config.value, rows, None, call.grad_value))
+    return Recipe("portable", config, tuple(launches), tuple(tensor for tensor in rows if tensor is not None))
+
+
+def _row_scratch(problem: Problem) -> Rows:
+    def scratch(name: str) -> Tensor:
+        return Tensor.contiguous(name, arguments.score_dtype(problem), (problem.batch, problem.heads, problem.q_len))
+
+    recomputed = problem.query.dtype == torch.float64
+    return Rows(scratch("row_log2_mass"), scratch("row_delta"), scratch("row_peak") if recomputed else None)
+
+
+def _bound_gradient(problem: Problem, mod: Mod | None) -> object:
+    if mod is None or (mod.result.op == "argument" and mod.result.value == "grad" and not mod.scatters):
+        return None
+    return bind(mod, problem.sizes, kind="grad", fast=arguments.approximates(problem))
+
+
+def _query_launch(call: Backward, tiling: Tiling, rows: Rows, score_grad: Mod | None) -> Launch:
+    problem, sizes = call.problem, call.problem.sizes
+    walk, tiles = arguments.walk(problem, tiling.held, tiling.stepped, by_query=True)
+    order, grid = arguments.order(problem, tiles, by_query=True)
+    grad_lse = arguments.optional_view(call.grad_lse_log2, sizes)
+    tree = {
+        "inputs": arguments.inputs(problem, walk.held, walk.stepped, tiling),
+        "saved": Saved(arguments.matrix(problem, call.out), view(call.lse_log2, sizes), grad_lse),
+        "grad_out": arguments.tiled(problem, call.grad_out, walk.held, tiling),
+        "rows": Rows(*(arguments.optional_view(tensor, sizes, writes=True) for tensor in rows)),
+        "grad_query": arguments.matrix(problem, call.grad_query, writes=True),
+        "scoring": arguments.scoring(problem, checks=False),
+        "score_grad": _bound_gradient(problem, score_grad),
+        "walk": walk,
+        "order": order,
+    }
+    return triton_launch("portable_backward_query", backward_kernel.backward_query, tree, grid, **tiling.options)
+
+
+def _key_launch(
+    call: Backward, tiling: Tiling, rows: Rows, grad_key: Tensor | None, grad_value: Tensor | None
+) -> Launch:
+    problem = call.problem
+    walk, tiles = arguments.walk(problem, tiling.held, tiling.stepped, by_query=False)
+    order, grid = arguments.order(problem, tiles, by_query=False)
+    score_grad = replace(call.score_grad, scatters=()) if call.score_grad and grad_key else None
+    tree = {
+        "inputs": arguments.inputs(problem, walk.stepped, walk.held, tiling),
+        "grad_out": arguments.tiled(problem, call.grad_out, walk.stepped, tiling),
+        "rows": Rows(*(arguments.optional_view(tensor, problem.sizes) for tensor in rows)),
+        "grad_key": grad_key and arguments.matrix(problem, grad_key, writes=True),
+        "grad_value": grad_value and arguments.matrix(problem, grad_value, writes=True),
+        "scoring": arguments.scoring(problem, checks=False),
+        "score_grad": _bound_gradient(problem, score_grad),
+        "walk": walk,
+        "order": order,
+        "fused": 1 if arguments.lists_vary(problem, 1, by_query=False) else problem.group,
+    }
+    name = "portable_backward_key" if grad_key else "portable_backward_value"
+    return triton_launch(name, backward_kernel.backward_key, tree, grid, **tiling.options)

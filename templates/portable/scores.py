@@ -1,0 +1,97 @@
+"""From dot products to masked scores, and the softmax over them."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from flexind.templates.entry import Value
+
+LOG2_E = tl.constexpr(1.4426950408889634)
+MASKED = tl.constexpr(float("-inf"))
+
+
+class Scoring(NamedTuple):
+    scale: Value
+    folded: Value
+    """Scores stay unscaled, and the scale joins the exponent's multiply-add."""
+    to_log2: Value
+    """Scores times this are base-2 logits."""
+    dtype: Value
+    precision: Value
+    score_mod: Value
+    mask_mod: Value
+    score_faults: Value
+    mask_faults: Value
+
+
+class Indices(NamedTuple):
+    """The arguments of a mod, shaped to broadcast over a tile."""
+
+    b: Value
+    h: Value
+    q: Value
+    kv: Value
+
+
+@triton.jit
+def mod_indices(queries, keys, keys_down: tl.constexpr):
+    q, kv = tl.where(queries.live, queries.index, 0), tl.where(keys.live, keys.index, 0)
+    h = queries.h
+    if len(h.shape) > 0:
+        h = h[:, None]
+    if keys_down:
+        indices = Indices(queries.b, h, q[None, :], kv[:, None])
+    else:
+        indices = Indices(queries.b, h, q[:, None], kv[None, :])
+    return indices
+
+
+@triton.jit
+def _any_in_row(flags, like):
+    return tl.max((flags | tl.zeros(like.shape, tl.int1)).to(tl.int32), 1)
+
+
+@triton.jit
+def masked_scores(scoring, products, at, step, faults):
+    """Scores with MASKED on masked and padding lanes. `faults` flags the rows on which an index left its tensor."""
+    scores = products if scoring.folded else products * scoring.scale
+    if scoring.score_mod is not None:
+        modified, fault = scoring.score_mod.function(scores, at.b, at.h, at.q, at.kv, scoring.score_mod.captures)
+        scores, _ = tl.broadcast(modified.to(products.dtype), products)
+        if scoring.score_faults:
+            # Whatever the clamped index gave, from here on only the mask can make this lane MASKED.
+            scores = tl.where(fault, 0.0, scores)
+    if step.edge:
+        keep = step.lanes.live[None, :]
+        if scoring.mask_mod is not None:
+            full = step.full[None, :] if len(step.full.shape) > 0 else step.full
+            allowed, mask_fault = scoring.mask_mod.function(at.b, at.h, at.q, at.kv, scoring.mask_mod.captures)
+            if scoring.mask_faults:
+                faults |= _any_in_row(keep & ~full & mask_fault, scores)
+            keep = keep & (full | allowed)
+        scores = tl.where(keep, scores, MASKED)
+    if scoring.score_faults:
+        faults |= _any_in_row(fault & (scores != MASKED), scores)
+    return scores, faults
+
+
+@triton.jit
+def check_faults(scoring, faults, lanes):
+    if scoring.score_faults or scoring.mask_faults:
+        assert tl.max(tl.where(lanes.live, faults, 0)) == 0, "flexind: a mod indexes a captured tensor out of bounds"
+
+
+@triton.jit
+def finite_or_zero(peak):
+    """A shift that keeps a row with no keys from computing inf - inf."""
+    return tl.where(peak == MASKED, 0.0, peak)
+
+
+@triton.jit
+def weights_below(scoring, scores, shift):
+    """exp(score - shift). A mod may return -1e30, where one multiply-add would keep the rounding of its addend."""
+    if scoring.folded:
+        exponent = scores * scoring.to_log2 - shift * scoring.to_log2
+    else:
+        exponent = (scores - shift) * scoring.to_log2
+    return tl.exp2(exponent)

@@ -1,0 +1,151 @@
+"""Tiles of a (batch, head, position, dim) tensor inside a kernel.
+
+Triton's shapes are powers of two, so a tile is a tuple of parts that together cover the head dim: 96 is 64 + 32.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from flexind.templates.entry import Value
+
+
+class Matrix(NamedTuple):
+    base: Value
+    strides: Value
+    length: Value
+    dim: Value
+    starts: Value
+    """The first column of each part."""
+    widths: Value
+    operand: Value
+    """The name of the dtype in which tiles enter a product."""
+    encoding: Value
+    """The name of an fp8 format that arrives as bytes, or ""."""
+    access: Value
+    """"pointers", "descriptors" (made in the kernel) or "tensor_maps" (made by the host)."""
+    tensor_maps: Value
+
+
+class Lanes(NamedTuple):
+    """The positions along one side of a tile of scores."""
+
+    b: Value
+    h: Value
+    """A scalar, or one head a lane."""
+    start: Value
+    """The first position. It means nothing where positions are gathered."""
+    index: Value
+    live: Value
+    """False on padding lanes, whose index may lie anywhere."""
+
+
+@triton.constexpr_function
+def dtype_named(name):
+    return tl.dtype(name)
+
+
+@triton.jit
+def addresses(tensor, lanes):
+    """Where each lane's row begins, in a tensor whose first axes are batch, head and position."""
+    head = tensor.base + lanes.b.to(tl.int64) * tensor.strides[0] + lanes.h.to(tl.int64) * tensor.strides[1]
+    return head + lanes.index.to(tl.int64) * tensor.strides[2]
+
+
+@triton.jit
+def _elements(matrix, lanes, part: tl.constexpr):
+    columns = matrix.starts[part] + tl.arange(0, matrix.widths[part])
+    pointers = addresses(matrix, lanes)[:, None] + columns.to(tl.int64)[None, :] * matrix.strides[3]
+    inside = lanes.live[:, None]
+    if matrix.starts[part] + matrix.widths[part] > matrix.dim:
+        inside = inside & (columns < matrix.dim)[None, :]
+    return pointers, inside
+
+
+@triton.jit
+def _decode_fp8(byte, encoding: tl.constexpr):
+    """Moves the bits into an fp16, whose subnormals line up with fp8's, and corrects the exponent's bias."""
+    bits = byte.to(tl.uint16)
+    if encoding == "float8_e5m2":
+        value = (bits << 8).to(tl.float16, bitcast=True)
+    elif encoding == "float8_e5m2fnuz":
+        lowered = ((bits - 4) << 8).to(tl.float16, bitcast=True)
+        value = tl.where((bits & 0x7C) == 0x7C, lowered, (bits << 8).to(tl.float16, bitcast=True) * 0.5)
+    else:
+        value = (((bits & 0x80) << 8) | ((bits & 0x7F) << 7)).to(tl.float16, bitcast=True)
+        value *= 256.0 if encoding == "float8_e4m3fn" else 128.0
+    if encoding == "float8_e4m3fn":
+        value = tl.where((bits & 0x7F) == 0x7F, float("nan"), value)
+    elif encoding != "float8_e5m2":
+        value = tl.where(bits == 0x80, float("nan"), value)
+    return value
+
+
+@triton.jit
+def _load_part(matrix, lanes, part: tl.constexpr):
+    rows: tl.constexpr = lanes.index.shape[0]
+    if matrix.access == "tensor_maps":
+        box = matrix.tensor_maps[part].load([lanes.b, lanes.h, lanes.start, matrix.starts[part]])
+        values = box.reshape(rows, matrix.widths[part])
+    elif matrix.access == "descriptors":
+        head = matrix.base + lanes.b.to(tl.int64) * matrix.strides[0] + lanes.h.to(tl.int64) * matrix.strides[1]
+        shape, strides = [matrix.length, matrix.dim], [matrix.strides[2], 1]
+        descriptor = tl.make_tensor_descriptor(head, shape, strides, [rows, matrix.widths[part]])
+        values = descriptor.load([lanes.start, matrix.starts[part]])
+    else:
+        pointers, inside = _elements(matrix, lanes, part)
+        values = tl.load(pointers, inside, other=0.0)
+    if matrix.encoding != "":
+        values = _decode_fp8(values, matrix.encoding)
+    return values.to(dtype_named(matrix.operand))
+
+
+@triton.jit
+def load(matrix, lanes):
+    """Columns past the head dim and rows past the length are zero."""
+    tile = ()
+    for part in tl.static_range(len(matrix.widths)):
+        tile += (_load_part(matrix, lanes, part),)
+    return tile
+
+
+@triton.jit
+def store(matrix, lanes, tile):
+    for part in tl.static_range(len(matrix.widths)):
+        pointers, inside = _elements(matrix, lanes, part)
+        tl.store(pointers, tile[part].to(matrix.base.dtype.element_ty), inside)
+
+
+@triton.jit
+def zeros(matrix, rows: tl.constexpr, dtype: tl.constexpr):
+    tile = ()
+    for part in tl.static_range(len(matrix.widths)):
+        tile += (tl.zeros([rows, matrix.widths[part]], dtype),)
+    return tile
+
+
+@triton.jit
+def times(tile, factor):
+    scaled = ()
+    for part in tl.static_range(len(tile)):
+        scaled += (tile[part] * factor,)
+    return scaled
+
+
+@triton.jit
+def inner_products(left, right, dtype: tl.constexpr, precision: tl.constexpr):
+    """left @ right.T"""
+    products = tl.zeros([left[0].shape[0], right[0].shape[0]], dtype)
+    for part in tl.static_range(len(left)):
+        products = tl.dot(left[part], tl.trans(right[part]), products, input_precision=precision, out_dtype=dtype)
+    return products
+
+
+@triton.jit
+def add_weighted(total, weights, tile, precision: tl.constexpr):
+    """total + weights @ tile"""
+    operand = weights.to(tile[0].dtype)
+    result = ()
+    for part in tl.static_range(len(tile)):
+        result += (tl.dot(operand, tile[part], total[part], input_precision=precision, out_dtype=weights.dtype),)
+    return result

@@ -1,0 +1,71 @@
+"""The decoding template, on the GPU at hand or in Triton's interpreter."""
+
+import dataclasses
+
+import pytest
+import torch
+from conftest import TRITON
+from flexind.lowerings.device import describe_device
+from flexind.templates import decode
+from flexind.templates.problem import Unsupported
+from raw_calls import RawCall
+from torch.nn.attention.flex_attention import create_block_mask
+
+# Few multiprocessors, so that short sequences are split as long ones are on a real device.
+DEVICE = dataclasses.replace(describe_device(torch.device(TRITON.device, 0)), multiprocessors=4)
+
+
+def ragged(b, h, q, kv):
+    """The first sequence is empty."""
+    return kv < 410 * b - 5 + q
+
+
+def by_head(b, h, q, kv):
+    return kv < 100 + 250 * h
+
+
+def step(query, key, value, mod=None, block=128, heads=None, **fields):
+    sizes = (len(query), heads, query.size(2), key.size(2))
+    raw = RawCall(DEVICE, query, key, value, mod and create_block_mask(mod, *sizes, TRITON.device, block), **fields)
+    recipe = raw.run(decode.forward(raw.forward()))
+    raw.check()
+    return [launch.kernel.name.removeprefix("flexind_") for launch in recipe.launches], raw.tensors
+
+
+@pytest.mark.parametrize(("q_len", "heads", "kv_heads"), [(1, 7, 1), (3, 12, 2), (30, 3, 1), (1, 130, 1)])
+def test_groups_and_queries(q_len, heads, kv_heads):
+    launches, _ = step(*TRITON.qkv(q_len, 600, heads=heads, kv_heads=kv_heads, head_dim=24, dtype=torch.float16))
+    assert launches == ["decode", "decode_merge"]
+
+
+def test_a_short_cache_takes_one_launch():
+    assert step(*TRITON.qkv(1, 200))[0] == ["decode"]
+
+
+@pytest.mark.parametrize("block", [128, 16, (2, 24)], ids=str)
+def test_ragged_batch(block):
+    launches, _ = step(*TRITON.qkv(3, 900, batch=3, heads=2, kv_heads=1), ragged, block)
+    assert launches == ["decode_plan", "decode", "decode_merge"]
+
+
+def test_lists_that_differ_by_head():
+    step(*TRITON.qkv(1, 900, heads=4, kv_heads=2), by_head, heads=4)
+
+
+def test_fp8_cache():
+    query, key, value = TRITON.qkv(1, 600, heads=4, kv_heads=1, dtype=torch.bfloat16)
+    step(query, key.to(torch.float8_e4m3fn), value.to(torch.float8_e4m3fn))
+
+
+@pytest.mark.parametrize("mod", [None, lambda b, h, q, kv: kv < 2300 - 900 * b], ids=["dense", "ragged"])
+def test_batch_invariance(mod):
+    inputs = TRITON.qkv(1, 2400, batch=3, heads=2, kv_heads=1)
+    _, together = step(*inputs, mod, batch_invariant=True)
+    _, alone = step(*(tensor[:1] for tensor in inputs), mod, batch_invariant=True)
+    assert torch.equal(together["out"][:1], alone["out"])
+    assert torch.equal(together["lse"][:1], alone["lse"])
+
+
+def test_many_queries_are_refused():
+    with pytest.raises(Unsupported, match="at most 64 queries"):
+        step(*TRITON.qkv(65, 300))
