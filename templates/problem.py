@@ -94,6 +94,19 @@ class Problem:
     def v_dim(self) -> int:
         return int(self.value.sizes[3])
 
+    def block_lists(self, *, by_query: bool) -> tuple[BlockList, ...]:
+        """Empty, (partial,) or (partial, full)."""
+        if self.sparsity is None:
+            return ()
+        lists = self.sparsity.by_query if by_query else self.sparsity.by_key
+        assert lists is not None
+        return (lists.partial,) if lists.full is None else (lists.partial, lists.full)
+
+    def lists_vary(self, axis: int, *, by_query: bool) -> bool:
+        """Whether the block lists differ along an axis: 0 for batch, 1 for heads."""
+        tensors = (t for listed in self.block_lists(by_query=by_query) for t in (listed.counts, listed.indices))
+        return any(tensor.sizes[axis] != 1 and tensor.strides[axis] != 0 for tensor in tensors)
+
 
 @dataclass(frozen=True)
 class Forward:
