@@ -6,6 +6,9 @@ from functools import cache
 from typing import Any
 
 import triton
+from triton._C.libtriton import ir
+from triton.experimental.gluon.language._core import builtin, shared_memory_descriptor
+from triton.experimental.gluon.language.nvidia.hopper import tma
 
 VERSION = tuple(int(part) for part in triton.__version__.split(".")[:2])
 
@@ -24,3 +27,16 @@ def mend_interpreter() -> None:
         scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
 
     interpreter._patch_lang_tensor = patch_with_index
+
+
+@builtin
+def _reduce_add(descriptor: Any, coordinates: Any, buffer: Any, _semantic: Any = None) -> None:
+    where = _semantic._convert_to_ir_values(coordinates, require_i64=False)
+    _semantic.builder.create_async_tma_reduce(ir.DESCRIPTOR_REDUCE_KIND.ADD, descriptor.handle, where, buffer.handle)
+
+
+# Gluon's names. The old ones raise in later versions.
+tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
+tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
+tma_add = getattr(tma, "async_atomic_add", _reduce_add)
+reinterpret = getattr(shared_memory_descriptor, "reinterpret", None) or shared_memory_descriptor._reinterpret

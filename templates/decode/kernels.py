@@ -45,7 +45,7 @@ def decode(inputs, results, partials, scoring, walk, packing, splitting):
     rows = tl.arange(0, packing.rows)
     queries, kv_head = packed_lanes(packing, walk, number, sharer, rows)
     softmax = attend(inputs, scoring, walk, line, queries, kv_head, first, tl.minimum(first + share, line.steps))
-    if partials is None:
+    if partials.peak is None:
         write_results(results, queries, softmax, scoring.to_log2)
     elif splitting.always_merge or jobs > 1:
         _write_partials(partials, sharer, rows, slot, queries.live, softmax)

@@ -144,7 +144,7 @@ def _decode_launch(
     tree = {
         "inputs": Inputs(arguments.matrix(problem, problem.query), key, value, problem.group),
         "results": arguments.results(call),
-        "partials": partials and _partials(problem, partials, writes=True),
+        "partials": _partials(problem, partials, writes=True) if partials else Partials(None, None, None),
         "scoring": arguments.scoring(problem),
         "walk": work.walk,
         "packing": work.packing,

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from flexind.templates.entry import Value
 from flexind.templates.portable import tiles
-from flexind.templates.portable.forward_kernel import Inputs, attend
+from flexind.templates.portable.forward_kernel import attend
 from flexind.templates.portable.scores import LOG2_E, MASKED, finite_or_zero, masked_scores, mod_indices
 from flexind.templates.portable.walk import check_blocks, fetch, held_lanes, locate, no_bad_blocks, open_line, take_step
 
@@ -26,6 +26,14 @@ class Rows(NamedTuple):
     """The softmax-weighted mean of the gradients of a row's probabilities."""
     peak: Value
     """None unless the statistics are recomputed, because one fp32 number is too coarse to hold them."""
+
+
+class KeyGradients(NamedTuple):
+    key: Value
+    value: Value
+    of_key: Value
+    """Whether this launch computes that of the key."""
+    of_value: Value
 
 
 @triton.jit
@@ -68,9 +76,7 @@ def backward_query(inputs, saved, grad_out, rows, grad_query, scoring, score_gra
         empty = log2_mass == MASKED
         peak: tl.constexpr = None
     else:
-        softmax = attend(
-            Inputs(inputs.query, inputs.key, None, 0), scoring, walk, line, queries, h // inputs.group, 0, line.steps
-        )
+        softmax = attend(inputs, scoring, walk, line, queries, h // inputs.group, 0, line.steps, weighs=False)
         log2_mass, empty = tl.log2(softmax.mass), softmax.mass == 0
         tl.store(tiles.addresses(rows.peak, queries), finite_or_zero(softmax.peak), queries.live)
         peak = finite_or_zero(softmax.peak)[:, None]
@@ -102,15 +108,15 @@ def _across(view, queries):
 
 
 @triton.jit
-def backward_key(inputs, grad_out, rows, grad_key, grad_value, scoring, score_grad, walk, order, fused: tl.constexpr):
-    """Either gradient may be None. `fused` query heads share their lists, and so one loop."""
+def backward_key(inputs, grad_out, rows, grads, scoring, score_grad, walk, order, fused: tl.constexpr):
+    """`fused` query heads share their lists, and so one loop."""
     dtype: tl.constexpr = tiles.dtype_named(scoring.dtype)
     b, kv_head, tile = locate(order, False)
     keys, column = held_lanes(walk.held, b, kv_head, tile)
     key = tiles.load(inputs.key, keys)
-    value = () if grad_key is None else tiles.load(inputs.value, keys)
-    key_total = () if grad_key is None else tiles.zeros(inputs.key, walk.held.tile, dtype)
-    value_total = () if grad_value is None else tiles.zeros(inputs.value, walk.held.tile, dtype)
+    value = tiles.load(inputs.value, keys) if grads.of_key else ()
+    key_total = tiles.zeros(inputs.key, walk.held.tile, dtype) if grads.of_key else ()
+    value_total = tiles.zeros(inputs.value, walk.held.tile, dtype) if grads.of_value else ()
     bad = no_bad_blocks(walk)
     for member in range(0, inputs.group, fused):
         h = kv_head * inputs.group + member
@@ -128,15 +134,15 @@ def backward_key(inputs, grad_out, rows, grad_key, grad_value, scoring, score_gr
             products = tiles.inner_products(key, query, dtype, scoring.precision)
             scores, _ = masked_scores(scoring, products, at, step, 0)
             probabilities = _probabilities(scoring, scores, log2_mass, peak)
-            if grad_value is not None:
+            if grads.of_value:
                 value_total = tiles.add_weighted(value_total, probabilities, upstream, scoring.precision)
-            if grad_key is not None:
+            if grads.of_key:
                 grad = tiles.inner_products(value, upstream, dtype, scoring.precision)
                 grad = probabilities * (grad - _across(rows.delta, step.lanes))
                 grad = _grad_scores(scoring, score_grad, products, scores, grad, at, keys)
                 key_total = tiles.add_weighted(key_total, grad, query, scoring.precision)
     check_blocks(walk, bad)
-    if grad_key is not None:
-        tiles.store(grad_key, keys, tiles.times(key_total, scoring.scale))
-    if grad_value is not None:
-        tiles.store(grad_value, keys, value_total)
+    if grads.of_key:
+        tiles.store(grads.key, keys, tiles.times(key_total, scoring.scale))
+    if grads.of_value:
+        tiles.store(grads.value, keys, value_total)

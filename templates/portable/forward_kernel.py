@@ -39,14 +39,14 @@ class Softmax(NamedTuple):
 
 
 @triton.jit
-def attend(inputs, scoring, walk, line, queries, kv_head, first, last):
-    """The softmax of some queries over steps `first` to `last` of a line. With no value it gathers statistics only."""
+def attend(inputs, scoring, walk, line, queries, kv_head, first, last, weighs: tl.constexpr = True):
+    """The softmax of some queries over steps `first` to `last` of a line. Unless it `weighs`, statistics only."""
     dtype: tl.constexpr = tiles.dtype_named(scoring.dtype)
     rows: tl.constexpr = queries.index.shape[0]
     query = tiles.load(inputs.query, queries)
     peak = tl.full([rows], MASKED, dtype)
     mass = tl.zeros([rows], dtype)
-    weighted = () if inputs.value is None else tiles.zeros(inputs.value, rows, dtype)
+    weighted = tiles.zeros(inputs.value, rows, dtype) if weighs else ()
     faults = tl.zeros([rows], tl.int32)
     bad = no_bad_blocks(walk) | line.bad
     fetched = fetch(walk, line, first)
@@ -62,7 +62,7 @@ def attend(inputs, scoring, walk, line, queries, kv_head, first, last):
         decay = tl.exp2((peak - shift) * scoring.to_log2)
         peak = higher
         mass = mass * decay + tl.sum(weights, 1)
-        if inputs.value is not None:
+        if weighs:
             value = tiles.load(inputs.value, step.lanes)
             weighted = tiles.add_weighted(tiles.times(weighted, decay[:, None]), weights, value, scoring.precision)
     check_blocks(walk, bad)

@@ -10,8 +10,8 @@ from flexind.templates.launch import Launch, Recipe
 from flexind.templates.mods.program import Mod
 from flexind.templates.mods.triton import bind
 from flexind.templates.portable import arguments, backward_kernel, forward_kernel
-from flexind.templates.portable.backward_kernel import Rows, Saved
-from flexind.templates.portable.config import BackwardConfig, Shape, Tiling, backward_config, forward_config
+from flexind.templates.portable.backward_kernel import KeyGradients, Rows, Saved
+from flexind.templates.portable.config import BackwardConfig, Pass, Shape, Tiling, backward_config, forward_config
 from flexind.templates.problem import Backward, Forward, Problem
 from flexind.templates.tensor import Tensor
 
@@ -40,10 +40,10 @@ def backward(call: Backward, config: BackwardConfig | None = None) -> Recipe:
     rows = _row_scratch(problem)
     launches = [_query_launch(call, config.query, rows, call.score_grad)]
     if config.value is None:
-        launches.append(_key_launch(call, config.key, rows, call.grad_key, call.grad_value))
+        launches.append(_key_launch(call, config.key, rows, Pass.GRAD_KEY_VALUE))
     else:
-        launches.append(_key_launch(call, config.key, rows, call.grad_key, None))
-        launches.append(_key_launch(call, config.value, rows, None, call.grad_value))
+        launches.append(_key_launch(call, config.key, rows, Pass.GRAD_KEY))
+        launches.append(_key_launch(call, config.value, rows, Pass.GRAD_VALUE))
     return Recipe("portable", config, tuple(launches), tuple(tensor for tensor in rows if tensor is not None))
 
 
@@ -77,27 +77,24 @@ def _query_launch(call: Backward, tiling: Tiling, rows: Rows, score_grad: Mod | 
         "walk": walk,
         "order": order,
     }
-    return triton_launch("portable_backward_query", backward_kernel.backward_query, tree, grid, **tiling.options)
+    return triton_launch("portable_grad_query", backward_kernel.backward_query, tree, grid, **tiling.options)
 
 
-def _key_launch(
-    call: Backward, tiling: Tiling, rows: Rows, grad_key: Tensor | None, grad_value: Tensor | None
-) -> Launch:
+def _key_launch(call: Backward, tiling: Tiling, rows: Rows, kind: Pass) -> Launch:
     problem = call.problem
     walk, tiles = arguments.walk(problem, tiling.held, tiling.stepped, by_query=False)
     order, grid = arguments.order(problem, tiles, by_query=False)
-    score_grad = replace(call.score_grad, scatters=()) if call.score_grad and grad_key else None
+    score_grad = call.score_grad and replace(call.score_grad, scatters=())
+    key, value = (arguments.matrix(problem, grad, writes=True) for grad in (call.grad_key, call.grad_value))
     tree = {
         "inputs": arguments.inputs(problem, walk.stepped, walk.held, tiling),
         "grad_out": arguments.tiled(problem, call.grad_out, walk.stepped, tiling),
         "rows": Rows(*(arguments.optional_view(tensor, problem.sizes) for tensor in rows)),
-        "grad_key": grad_key and arguments.matrix(problem, grad_key, writes=True),
-        "grad_value": grad_value and arguments.matrix(problem, grad_value, writes=True),
+        "grads": KeyGradients(key, value, kind is not Pass.GRAD_VALUE, kind is not Pass.GRAD_KEY),
         "scoring": arguments.scoring(problem, checks=False),
         "score_grad": _bound_gradient(problem, score_grad),
         "walk": walk,
         "order": order,
         "fused": 1 if arguments.lists_vary(problem, 1, by_query=False) else problem.group,
     }
-    name = "portable_backward_key" if grad_key else "portable_backward_value"
-    return triton_launch(name, backward_kernel.backward_key, tree, grid, **tiling.options)
+    return triton_launch(f"portable_{kind.value}", backward_kernel.backward_key, tree, grid, **tiling.options)

@@ -11,6 +11,8 @@ from flexind.templates.entry import Value
 
 
 class Matrix(NamedTuple):
+    """Triton 3.6 cannot apply `is None` to a record that holds a string, as this one does."""
+
     base: Value
     strides: Value
     length: Value
