@@ -1,0 +1,111 @@
+// Shares a forward pass among the threads, and writes its results. A Worker attends for one tile at a time.
+#pragma once
+
+#include "mods.h"
+
+namespace flexind::cpu {
+namespace {
+
+// What some keys give a row: the largest score, and relative to it the sums of weights and of weighted values.
+template <class Real>
+struct RowResult {
+  Real peak, total;
+  const Real* sums;
+};
+
+template <class Call, class Real>
+void write_row(const Call& call, const Tile& tile, int row, RowResult<Real> result) {
+  const int b = tile.b, h = tile.heads[row], q = tile.positions[row];
+  const bool has_keys = result.total != 0;
+  if (has_keys) {
+    call.out.row(b, h, q).store(result.sums, 1 / result.total);
+  } else {
+    for (int d = 0; d < call.out.kDim; ++d) call.out.row(b, h, q).at(d) = 0;
+  }
+  // -inf is reserved for rows with no keys.
+  const Real peak = std::max<Real>(ScoreUnits<Call>::to_log2(result.peak), std::numeric_limits<float>::lowest());
+  call.lse_log2.at(b, h, q) = has_keys ? float(peak + std::log2(result.total)) : -kInfinity<float>;
+  if (call.max_log2.data) call.max_log2.at(b, h, q) = has_keys ? float(peak) : -kInfinity<float>;
+}
+
+// The results of each split of each tile's keys.
+template <class Call>
+class SplitResults {
+ public:
+  using Real = typename Call::Real;
+
+  SplitResults(const Tiling& tiling, int64_t splits)
+      : rows_(tiling.rows()), splits_(splits), parts_(allocate<Part>(splits > 1 ? tiling.count() * rows_ * splits : 0)) {}
+
+  void save(int64_t tile, int row, int64_t split, RowResult<Real> result) {
+    Part& part = parts_[(tile * rows_ + row) * splits_ + split];
+    part.peak = result.peak, part.total = result.total;
+    std::copy_n(result.sums, kPadded, part.sums);
+  }
+
+  RowResult<Real> merge(int64_t tile, int row) {
+    using Units = ScoreUnits<Call>;
+    Part* parts = &parts_[(tile * rows_ + row) * splits_];
+    Real peak = std::numeric_limits<Real>::lowest(), total = 0;
+    for (int64_t split = 0; split < splits_; ++split) peak = std::max(peak, parts[split].peak);
+    for (int64_t split = 0; split < splits_; ++split) {
+      const Real factor = std::exp2(Units::to_log2(parts[split].peak - peak));
+      total += factor * parts[split].total;
+      for (int d = 0; d < kPadded; d += Vec<Real>::size()) {
+        const Vec<Real> before = split ? Vec<Real>::loadu(parts[0].sums + d) : Vec<Real>(0);
+        at::vec::fmadd(Vec<Real>::loadu(parts[split].sums + d), Vec<Real>(factor), before).store(parts[0].sums + d);
+      }
+    }
+    return {peak, total, parts[0].sums};
+  }
+
+ private:
+  static constexpr int kPadded = round_up(decltype(Call::value)::kDim, kLanes);
+  struct Part {
+    Real peak, total, sums[kPadded];
+  };
+
+  const int64_t rows_, splits_;
+  const std::unique_ptr<Part[]> parts_;
+};
+
+// Gives the worker one of `splits` equal shares of the tile's chunks.
+template <class Call, class Worker>
+void attend(const Call& call, Worker& worker, const Tile& tile, int64_t split, int64_t splits, Status& status) {
+  int64_t chunks = 0, index = 0;
+  if (splits > 1) for_each_chunk(call, tile, status, [&](const Chunk&) { ++chunks; });
+  worker.start(call, tile, status);
+  for_each_chunk(call, tile, status, [&](const Chunk& chunk) {
+    if (splits == 1 || index++ * splits / chunks == split) worker.add(chunk);
+  });
+}
+
+template <template <class> class WorkerOf, class Call>
+void forward(const Call& call, Status& status) {
+  using Worker = WorkerOf<Call>;
+  int threads = omp_get_max_threads();
+  // Several tasks to a thread even out their unequal costs.
+  const int64_t wanted = threads > 1 ? 4 * threads : 1;
+  const Tiling tiling(call.shape, wanted, Worker::kFewestRows);
+  const int64_t most_splits = Call::kMaySplitKeys ? ceil_div<int64_t>(call.shape.kv_len, 2 * kChunkKeys) : 1;
+  const int64_t splits = std::min(ceil_div(wanted, tiling.count()), most_splits), tasks = tiling.count() * splits;
+  const auto workers = allocate<Worker>(std::min<int64_t>(threads, tasks));
+  SplitResults<Call> results(tiling, splits);
+
+  run_tasks(threads, tasks, false, [&](int thread, int64_t task) {
+    const Tile tile = tiling.tile(task / splits);
+    if (tile.rows == 0) return;
+    attend(call, workers[thread], tile, task % splits, splits, status);
+    workers[thread].finish([&](int row, auto result) {
+      splits == 1 ? write_row(call, tile, row, result) : results.save(task / splits, row, task % splits, result);
+    });
+  });
+  if (splits == 1) return;
+  run_tasks(threads, tiling.count(), false, [&](int, int64_t index) {
+    const Tile tile = tiling.tile(index);
+    for (int row = 0; row < tile.rows; ++row) write_row(call, tile, row, results.merge(index, row));
+  });
+}
+
+}  // namespace
+}  // namespace flexind::cpu
