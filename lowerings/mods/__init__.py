@@ -48,7 +48,7 @@ def score_grad(
     """`grads` holds, for each capture, the tensor that its gradient is added to, if it has one."""
     scope, dtype = Scope(domain.sizes), domain.score_dtype
     inputs = _inputs([argument("score", dtype), *_indices(), argument("grad", dtype)], captures)
-    outputs = Translator("gradient of the score_mod", scope, rounds=False).run(joint, inputs)
+    outputs = Translator("gradient of the score_mod", scope, rounds=False).run(joint, inputs, gradient=inputs[5])
     result = constant(0, dtype) if outputs[0] is None else _single(outputs[0], "score_mod").to(dtype)
     sums: dict[tuple[Tensor, Index], Term] = {}
     for target, gradient in zip(grads, outputs[1 + len(INDICES) :], strict=True):

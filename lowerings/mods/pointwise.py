@@ -55,17 +55,22 @@ def _fmod(x: Term, y: Term) -> Term:
     return where(x < 0, -rest, rest)
 
 
+def _signs_differ(rest: Term, divisor: Term) -> Term:
+    return where(divisor < 0, rest > 0, rest < 0)
+
+
 def _remainder(x: Term, y: Term) -> Term:
     if not x.dtype.is_floating_point:
         return x % y
     rest = _fmod(x, y)
-    return where(~rest.eq(0) & ((rest < 0) ^ (y < 0)), rest + y, rest)
+    return where(_signs_differ(rest, y), rest + y, rest)
 
 
 def _divide(x: Term, y: Term, rounding_mode: str | None = None) -> Term:
     if x.dtype.is_floating_point:
         if rounding_mode == "floor":
-            return where(y.eq(0), x / y, _round((x - _remainder(x, y)) / y))
+            rest = _fmod(x, y)
+            return where(y.eq(0), x / y, _round((x - rest) / y) - _signs_differ(rest, y).to(x.dtype))
         return _trunc(x / y) if rounding_mode else x / y
     if rounding_mode == "floor":
         return x // y
@@ -93,9 +98,9 @@ def _pow(base: Term, exponent: Term) -> Term:
         power = _by_squaring(base, [((count >> bit) & 1).eq(1) for bit in range(6)])
         return where((exponent < 0) & ~abs(base).eq(1), 0, power)
     size = apply("exp2", exponent * apply("log2", abs(base)))
-    whole = floor(exponent).eq(exponent)
-    signed = where(base < 0, where(whole, where(_is_odd(exponent), -size, size), math.nan), size)
-    return where(exponent.eq(0) | base.eq(1), 1, signed)
+    size = where(exponent.eq(0) | abs(base).eq(1), 1, size)
+    real = floor(exponent).eq(exponent) | base.eq(-math.inf)
+    return where(base < 0, where(real, where(_is_odd(exponent), -size, size), math.nan), size)
 
 
 def _shift(op: str) -> Callable[[Term, Term], Term]:

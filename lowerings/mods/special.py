@@ -76,7 +76,7 @@ def hypot(x: Term, y: Term) -> Term:
     step = 2.0 ** (600 if x.dtype == torch.float64 else 80)
     scale = where(largest > step**0.5, 1 / step, where(largest < step**-0.5, step, constant(1, x.dtype)))
     x, y = x * scale, y * scale
-    return sqrt(x * x + y * y) / scale
+    return where(abs(x).eq(math.inf) | abs(y).eq(math.inf), math.inf, sqrt(x * x + y * y) / scale)
 
 
 def asinh(x: Term) -> Term:

@@ -90,6 +90,11 @@ def _select(step: Step, x: Array, dim: int, chosen: Any) -> Array:
     return Array.of(step.shape, at)
 
 
+def _unbind(step: Step, x: Array, dim: int = 0) -> list[Array]:
+    part = replace(step, shape=_put(x.shape, dim))
+    return [_select(part, x, dim, place.constant) for (place,) in step.scope.every([x.shape[dim]])]
+
+
 def _slice_start(start: Any, extent: Size) -> Term:
     first = _scalar(start or 0)
     return clamp(where(first < 0, first + size(extent), first), 0, size(extent))
@@ -234,7 +239,7 @@ STRUCTURE: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("alias", "clone", "detach", "lift_fresh_copy", "device_put"), lambda step, x, *_, **__: x),
     **dict.fromkeys(("view", "reshape", "_unsafe_view", "squeeze", "unsqueeze"), _reshape),
     **dict.fromkeys(("index", "_unsafe_index"), _index),
-    **dict.fromkeys(("index_put", "index_put_", "_unsafe_index_put"), _index_put),
+    **dict.fromkeys(("index_put", "_unsafe_index_put"), _index_put),
     **dict.fromkeys(("split", "split_with_sizes"), _split),
     **dict.fromkeys(("dot", "mv", "mm", "bmm"), _matmul),
     **dict.fromkeys(("amax", "max"), _reduction(maximum, -math.inf)),
@@ -244,6 +249,7 @@ STRUCTURE: dict[str, Callable[..., Any]] = {
     "rev": _flip,
     "expand": _expand,
     "select": _select,
+    "unbind": _unbind,
     "slice": _slice,
     "cat": _cat,
     "gather": _gather,

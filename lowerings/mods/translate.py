@@ -42,11 +42,14 @@ class Translator:
 
     def __init__(self, role: str, scope: Scope, *, rounds: bool) -> None:
         self.role, self.scope, self.rounds = role, scope, rounds
+        self.gradients: set[fx.Node] = set()
 
-    def run(self, module: fx.GraphModule, inputs: Sequence[Any]) -> list[Any]:
-        """The graph's outputs. Values are arrays, numbers or sympy expressions."""
+    def run(self, module: fx.GraphModule, inputs: Sequence[Any], gradient: object = None) -> list[Any]:
+        """The graph's outputs. Values are arrays, numbers or sympy expressions. `gradient` is one of the inputs."""
         values = dict(zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True))
         for node in module.graph.nodes:
+            if (node in values and values[node] is gradient) or not self.gradients.isdisjoint(node.all_input_nodes):
+                self.gradients.add(node)
             if node.op == "get_attr":
                 with self.blaming(node):
                     values[node] = _literal(operator.attrgetter(node.target)(module))
@@ -90,11 +93,13 @@ class Translator:
                 raise Unsupported("it returns indices beside its values; amax and amin do not")
             return result
         if name in _CASTS:
-            return self.pointwise(shape, args[:1], lambda x: self.stored(x, dtype))
+            return self.pointwise(node, args[:1], lambda x: self.stored(x, dtype))
+        if name == "copy":
+            return Array.of(shape, lambda index: self.stored(args[1].broadcast_at(index), dtype))
         if name in PREDICATES:
-            return self.pointwise(shape, args, self.predicate(node, PREDICATES[name]))
+            return self.pointwise(node, args, self.predicate(node, PREDICATES[name]))
         if name in ARITHMETIC:
-            return self.pointwise(shape, args, self.arithmetic(name, dtype, kwargs))
+            return self.pointwise(node, args, self.arithmetic(name, dtype, kwargs))
         raise Unsupported("flexind has no translation of it")
 
     def stored(self, term: Any, dtype: torch.dtype) -> Term:
@@ -119,16 +124,19 @@ class Translator:
 
         return compute
 
-    def pointwise(self, shape: Shape, operands: Sequence[Any], function: Callable[..., Term]) -> Array:
+    def pointwise(self, node: fx.Node, operands: Sequence[Any], function: Callable[..., Term]) -> Array:
         def at(index: Index) -> Term:
             return function(*(x.broadcast_at(index) if isinstance(x, Array) else x for x in operands))
 
+        shape = _shape(node.meta.get("val"))
         dense = Array.of(shape, at)
-        if not any(isinstance(x, Array) and x.entries and x.shape == shape for x in operands):
+        if (
+            not any(isinstance(x, Array) and x.entries and x.shape == shape for x in operands)
+            or node not in self.gradients
+        ):
             return dense
         # Only gradients are sparse, and a backward graph is linear in them, so each entry passes through on its own.
-        origin = tuple(position(0) for _ in shape)
-        linear = [isinstance(x, Array) and "grad" in x.broadcast_at(origin).node.depends_on for x in operands]
+        linear = [isinstance(arg, fx.Node) and arg in self.gradients for arg in node.args[: len(operands)]]
         entries = []
         for chosen in (slot for slot, is_linear in enumerate(linear) if is_linear):
             gradient = operands[chosen]
@@ -137,7 +145,7 @@ class Translator:
                 terms = [x.broadcast_at(index) if isinstance(x, Array) else x for x in operands]
                 terms = [constant(0, value.dtype) if zero else x for x, zero in zip(terms, linear, strict=True)]
                 entries.append((index, function(*terms[:chosen], value, *terms[chosen + 1 :])))
-        return replace(dense, entries=tuple(entries) if any(linear) else None)
+        return replace(dense, entries=tuple(entries))
 
 
 def _expression(value: Any) -> Any:

@@ -267,9 +267,9 @@ def _divide(dividend: Term, divisor: Term) -> tuple[Term, Term]:
     number = divisor.constant
     if number is not None and number > 0 and number.bit_count() == 1:
         return dividend >> (number.bit_length() - 1), dividend & (number - 1)
-    flip = divisor < 0
-    dividend, divisor = where(flip, -dividend, dividend), maximum(abs(divisor), 1)
+    flip, divisor = divisor < 0, maximum(abs(divisor), 1)
     negative, magnitude = dividend < 0, maximum(dividend, -1 - dividend)
     quotient, remainder = apply("floordiv", magnitude, divisor), apply("mod", magnitude, divisor)
     remainder = where(negative, divisor - 1 - remainder, remainder)
-    return where(negative, -1 - quotient, quotient), where(flip, -remainder, remainder)
+    quotient, uneven = where(negative, -1 - quotient, quotient), remainder > 0
+    return where(flip, -quotient - uneven, quotient), where(flip & uneven, remainder - divisor, remainder)

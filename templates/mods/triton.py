@@ -11,7 +11,7 @@ import torch
 
 from flexind.templates.entry import Function, Value, view
 from flexind.templates.launch import Scalar
-from flexind.templates.mods.build import constant
+from flexind.templates.mods.build import Term, constant
 from flexind.templates.mods.program import INDICES, Mod, Node, Scatter, in_order
 from flexind.templates.problem import Unsupported
 from flexind.templates.tensor import Sizes, Tensor
@@ -159,9 +159,8 @@ class _Printer:
 
     def infix(self, node: Node) -> str:
         left, right = node.args
-        if node.op == "div" and node.dtype == torch.float32 and right.op == "constant":
-            if 1e-30 < abs(right.value) < 1e30:
-                return f"{self.names[left]} * {1 / right.value!r}"
+        if node.op == "div" and node.dtype == torch.float32 and 1e-30 < abs(Term(right).constant or 0) < 1e30:
+            return f"{self.names[left]} * {1 / right.value!r}"
         # Comparisons make tensors of literals before they promote, which would round an fp64 one.
         plain = left.dtype in (torch.int32, torch.float32) and node.op not in ("shl", "shr")
         texts = (_literal(arg.value) if plain and arg.op == "constant" else self.typed(arg) for arg in node.args)
