@@ -93,7 +93,7 @@ class Ranges:
             return True
         if left.op in ("minimum", "maximum"):
             return (any if left.op == "minimum" else all)(self.at_most(arg, right, gap) for arg in left.args)
-        slack = self._bound(right, upper=False) - self._bound(left, upper=True) - gap
+        slack = self._bound(right, upper=False) - self._bound(left, upper=True) - int(gap)
         return bool(slack >= 0) if slack.is_number else self.domain.sizes.known(slack >= 0)
 
     def _derive(self, node: Node) -> Range:
