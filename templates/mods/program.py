@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
@@ -62,6 +62,8 @@ class Scatter:
     """Zeroed before the recipe runs; fp32, or fp64 for fp64 scores."""
     indices: tuple[Node, ...]
     value: Node
+    combine: Literal["add", "max"] = "add"
+    """The portable template takes the largest of values that are not negative, on its way to repeatable sums."""
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from flexind.templates.problem import Unsupported
 from flexind.templates.tensor import Sizes, Tensor
 
 _LIBRARY = "flexind.templates.mods.triton_library"
-_HELPERS = ("hardware_tanh", "scatter_add", "tanh")
+_HELPERS = ("hardware_tanh", "scatter_add", "scatter_max", "tanh")
 _SIGNATURES = {
     "score": ("score_mod", ("score", *INDICES)),
     "mask": ("mask_mod", INDICES),
@@ -81,7 +81,7 @@ def bind_nodes(
     printer = _Printer(sizes, in_order(roots), fast)
     for scatter in scatters:
         address = printer.address(scatter.target, scatter.indices, writes=True)
-        printer.lines.append(f"scatter_add({address}, {printer.typed(scatter.value)}, live)")
+        printer.lines.append(f"scatter_{scatter.combine}({address}, {printer.typed(scatter.value)}, live)")
     printer.lines.append(f"return ({' '.join(printer.typed(result) + ',' for result in results)})")
     text = f"({', '.join([*arguments, 'captures'])}):\n" + "".join(f"    {line}\n" for line in printer.lines)
     name = f"{name}_{hashlib.sha256(text.encode()).hexdigest()[:8]}"

@@ -29,3 +29,11 @@ def scatter_add(pointer: tl.tensor, value: tl.tensor, live: tl.tensor) -> None:
         elif pointer.shape[axis] == 1:
             total = tl.sum(total, axis, keep_dims=True)
     tl.atomic_add(pointer, total, mask=total != 0, sem="relaxed")
+
+
+@triton.jit
+def scatter_max(pointer: tl.tensor, value: tl.tensor, live: tl.tensor) -> None:
+    largest = tl.where(live, value, 0).to(pointer.dtype.element_ty)
+    pointers, largest = tl.broadcast(pointer, largest)
+    # A stale load errs low, so it only spares atomics that could not raise the target.
+    tl.atomic_max(pointers, largest, mask=largest > tl.load(pointers), sem="relaxed")
