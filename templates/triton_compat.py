@@ -7,6 +7,7 @@ from typing import Any
 
 import triton
 from triton._C.libtriton import ir
+from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language._core import builtin, shared_memory_descriptor
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
@@ -39,4 +40,5 @@ def _reduce_add(descriptor: Any, coordinates: Any, buffer: Any, _semantic: Any =
 tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
 tma_add = getattr(tma, "async_atomic_add", _reduce_add)
+thread_barrier = getattr(gl, "barrier", None) or gl.thread_barrier
 reinterpret = getattr(shared_memory_descriptor, "reinterpret", None) or shared_memory_descriptor._reinterpret

@@ -3,12 +3,13 @@
 import math
 
 import torch
+from oracle import Call, Reference, Results
+
 from flexind.fallbacks import BoundRecipe
 from flexind.templates.mods.build import argument
 from flexind.templates.mods.program import INDICES, Mod
 from flexind.templates.problem import Backward, BlockList, BlockLists, Forward, Problem, Sparsity
 from flexind.templates.tensor import Tensor
-from oracle import Call, Reference, Results
 
 
 class StaticSizes:

@@ -5,11 +5,12 @@ import dataclasses
 import pytest
 import torch
 from conftest import TRITON
+from raw_calls import RawCall
+from torch.nn.attention.flex_attention import create_block_mask
+
 from flexind.lowerings.device import describe_device
 from flexind.templates import decode
 from flexind.templates.problem import Unsupported
-from raw_calls import RawCall
-from torch.nn.attention.flex_attention import create_block_mask
 
 # Few multiprocessors, so that short sequences are split as long ones are on a real device.
 DEVICE = dataclasses.replace(describe_device(torch.device(TRITON.device, 0)), multiprocessors=4)

@@ -3,11 +3,12 @@
 import pytest
 import torch
 from conftest import GPU, TRITON
+from raw_calls import RawCall
+from torch.nn.attention.flex_attention import BlockMask, create_block_mask
+
 from flexind.lowerings.device import describe_device
 from flexind.templates import portable
 from flexind.templates.portable.config import BackwardConfig, Tiling
-from raw_calls import RawCall
-from torch.nn.attention.flex_attention import BlockMask, create_block_mask
 
 DEVICE = describe_device(torch.device(TRITON.device, 0))
 

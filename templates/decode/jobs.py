@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import triton
 import triton.language as tl
+
 from flexind.templates.entry import Value
 from flexind.templates.portable.tiles import Lanes
 from flexind.templates.portable.walk import held_span, open_line

@@ -4,9 +4,11 @@ from typing import NamedTuple
 
 import triton
 import triton.language as tl
+
 from flexind.templates.decode.jobs import open_numbered, packed_lanes, slots_of
 from flexind.templates.entry import Value
 from flexind.templates.portable import tiles
+from flexind.templates.portable.errors import report
 from flexind.templates.portable.forward_kernel import Softmax, attend, write_results
 from flexind.templates.portable.scores import MASKED, finite_or_zero
 from flexind.templates.portable.tiles import Lanes
@@ -29,7 +31,7 @@ def _write_partials(partials, sharer, rows, slot, live, softmax):
 
 
 @triton.jit
-def decode(inputs, results, partials, scoring, walk, packing, splitting):
+def decode(inputs, results, partials, scoring, walk, packing, splitting, errors):
     # Neighbouring programs read the same positions of different heads, which often lie side by side.
     slot, sharer = tl.program_id(0) // packing.sharers, tl.program_id(0) % packing.sharers
     if splitting.plan is None:
@@ -37,6 +39,7 @@ def decode(inputs, results, partials, scoring, walk, packing, splitting):
     else:
         number = tl.load(splitting.plan.slot_lines + slot)
         if slot >= tl.load(splitting.plan.first_slots + packing.lines):
+            report(errors, 0)
             return
     first_slot, jobs = slots_of(splitting, number)
     line = open_numbered(packing, walk, number)
@@ -44,7 +47,9 @@ def decode(inputs, results, partials, scoring, walk, packing, splitting):
     first = (slot - first_slot) * share
     rows = tl.arange(0, packing.rows)
     queries, kv_head = packed_lanes(packing, walk, number, sharer, rows)
-    softmax = attend(inputs, scoring, walk, line, queries, kv_head, first, tl.minimum(first + share, line.steps))
+    last = tl.minimum(first + share, line.steps)
+    softmax, status = attend(inputs, scoring, walk, line, queries, kv_head, first, last)
+    report(errors, status)
     if partials.peak is None:
         write_results(results, queries, softmax, scoring.to_log2)
     elif splitting.always_merge or jobs > 1:

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 import sympy
 import torch
+from torch.utils._sympy.functions import FloorDiv, Max, Min
+
 from flexind.templates.decode import jobs, kernels
 from flexind.templates.decode.config import DecodeConfig, decode_config
 from flexind.templates.decode.jobs import Packing, Plan, Splitting
@@ -14,11 +16,12 @@ from flexind.templates.entry import Value, triton_launch, view
 from flexind.templates.launch import Launch, Pointer, Recipe, Scalar
 from flexind.templates.portable import arguments
 from flexind.templates.portable.config import Shape
+from flexind.templates.portable.errors import checked_launch
 from flexind.templates.portable.forward_kernel import Inputs
+from flexind.templates.portable.steps import Steps
 from flexind.templates.portable.walk import Walk
 from flexind.templates.problem import Forward, Problem, Unsupported
 from flexind.templates.tensor import Size, Tensor, ceil_div
-from torch.utils._sympy.functions import FloorDiv, Max, Min
 
 _MOST_QUERIES = 64
 _LEAST_KEYS = 256
@@ -51,12 +54,11 @@ def forward(call: Forward, config: DecodeConfig | None = None) -> Recipe:
     work = _divide(problem, config)
     plan = _plan_scratch(work) if work.planned else None
     partials = None if work.merged_lines == 0 else _partial_scratch(problem, work)
-    launches = (
-        *([_plan_launch(problem, work, plan)] if plan else []),
-        _decode_launch(call, config, work, plan, partials),
-        *([_merge_launch(call, work, plan, partials)] if partials else []),
-    )
-    return Recipe("decode", config, launches, (*(plan or ()), *(partials or ())))
+    steps = Steps((_plan_launch(problem, work, plan),), plan) if plan else Steps()
+    steps += _decode_steps(call, config, work, plan, partials)
+    if partials:
+        steps += Steps((_merge_launch(call, work, plan, partials),), partials)
+    return steps.recipe("decode", config)
 
 
 def _check_few_queries(problem: Problem) -> None:
@@ -136,9 +138,9 @@ def _plan_launch(problem: Problem, work: _Work, plan: Plan) -> Launch:
     return triton_launch("decode_plan", jobs.plan, tree, (1,), shared=True, num_warps=1)
 
 
-def _decode_launch(
+def _decode_steps(
     call: Forward, config: DecodeConfig, work: _Work, plan: Plan | None, partials: Partials | None
-) -> Launch:
+) -> Steps:
     problem, tiling = call.problem, config.tiling
     key, value = (arguments.tiled(problem, t, work.walk.stepped, tiling) for t in (problem.key, problem.value))
     tree = {
@@ -150,7 +152,8 @@ def _decode_launch(
         "packing": work.packing,
         "splitting": _splitting(problem, work, plan),
     }
-    return triton_launch("decode", kernels.decode, tree, (work.slots * work.sharers,), **tiling.options)
+    options = arguments.error_options(problem, tiling)
+    return checked_launch("decode", kernels.decode, tree, work.slots * work.sharers, **options)
 
 
 def _merge_launch(call: Forward, work: _Work, plan: Plan | None, partials: Partials) -> Launch:

@@ -5,9 +5,12 @@ from __future__ import annotations
 import itertools
 import math
 from dataclasses import replace
+from typing import Any
 
 import sympy
 import torch
+from torch.utils._sympy.functions import Min
+
 from flexind.templates.device import Device, Vendor
 from flexind.templates.entry import Multiple, Value, View, view
 from flexind.templates.launch import Descriptor, Scalar
@@ -19,7 +22,6 @@ from flexind.templates.portable.tiles import Matrix
 from flexind.templates.portable.walk import Axis, List, Order, Walk
 from flexind.templates.problem import BlockList, Forward, Problem, Unsupported
 from flexind.templates.tensor import Size, Sizes, Tensor, ceil_div
-from torch.utils._sympy.functions import Min
 
 _LARGEST_HEAD_DIM = 512
 _LARGEST_PLAIN_BLOCK = 1024
@@ -142,6 +144,13 @@ def scoring(problem: Problem, *, checks: bool = True) -> Scoring:
     )
 
 
+def error_options(problem: Problem, tiling: Tiling, *, mods: bool = True) -> dict[str, Any]:
+    """The keywords of `checked_launch`."""
+    faults = mods and any(mod and mod.fault for mod in (problem.score_mod, problem.mask_mod))
+    uses_wgmma = problem.device.arch == "sm_90" and tiling.held >= 64
+    return {"possible": faults or problem.sparsity is not None, "deferred": uses_wgmma, **tiling.options}
+
+
 def _axis(length: Size, block: int, tile: int, *, ragged: bool, gathered: bool = False) -> Axis:
     size: Value = block
     tiles: Value = -(-block // tile)
@@ -195,8 +204,8 @@ def walk(problem: Problem, held_tile: int, step: int, *, by_query: bool) -> tupl
     return Walk(held, stepped, lists), held_tiles(held_length, held_block or held_tile, held_tile)
 
 
-def order(problem: Problem, tiles: Size, *, by_query: bool) -> tuple[Order, tuple[Size]]:
-    """The order of programs, and their grid."""
+def order(problem: Problem, tiles: Size, *, by_query: bool) -> tuple[Order, Size]:
+    """The order of programs, and their number."""
     hint, device = problem.sizes.hint, problem.device
     heads = problem.heads if by_query else problem.kv_heads
     row_bytes = (problem.qk_dim + problem.v_dim) * problem.query.dtype.itemsize
@@ -206,4 +215,4 @@ def order(problem: Problem, tiles: Size, *, by_query: bool) -> tuple[Order, tupl
     pairs = problem.batch * heads
     bunches = max(1, hint(pairs) // wanted)
     bunch = Min(-(-hint(pairs) // bunches), pairs)
-    return Order(Scalar(heads), Scalar(pairs), Scalar(bunch), Scalar(tiles)), (pairs * tiles,)
+    return Order(Scalar(heads), Scalar(pairs), Scalar(bunch), Scalar(tiles)), pairs * tiles

@@ -4,11 +4,13 @@ from typing import NamedTuple
 
 import triton
 import triton.language as tl
+
 from flexind.templates.entry import Value
 from flexind.templates.portable import tiles
+from flexind.templates.portable.errors import report
 from flexind.templates.portable.forward_kernel import attend
 from flexind.templates.portable.scores import LOG2_E, MASKED, finite_or_zero, masked_scores, mod_indices
-from flexind.templates.portable.walk import check_blocks, fetch, held_lanes, locate, no_bad_blocks, open_line, take_step
+from flexind.templates.portable.walk import block_status, fetch, held_lanes, locate, no_bad_blocks, open_line, take_step
 
 
 class Saved(NamedTuple):
@@ -76,7 +78,7 @@ def backward_query(inputs, saved, grad_out, rows, grad_query, scoring, score_gra
         empty = log2_mass == MASKED
         peak: tl.constexpr = None
     else:
-        softmax = attend(inputs, scoring, walk, line, queries, h // inputs.group, 0, line.steps, weighs=False)
+        softmax, _ = attend(inputs, scoring, walk, line, queries, h // inputs.group, 0, line.steps, weighs=False)
         log2_mass, empty = tl.log2(softmax.mass), softmax.mass == 0
         tl.store(tiles.addresses(rows.peak, queries), finite_or_zero(softmax.peak), queries.live)
         peak = finite_or_zero(softmax.peak)[:, None]
@@ -108,7 +110,7 @@ def _across(view, queries):
 
 
 @triton.jit
-def backward_key(inputs, grad_out, rows, grads, scoring, score_grad, walk, order, fused: tl.constexpr):
+def backward_key(inputs, grad_out, rows, grads, scoring, score_grad, walk, order, errors, fused: tl.constexpr):
     """`fused` query heads share their lists, and so one loop."""
     dtype: tl.constexpr = tiles.dtype_named(scoring.dtype)
     b, kv_head, tile = locate(order, False)
@@ -141,7 +143,7 @@ def backward_key(inputs, grad_out, rows, grads, scoring, score_grad, walk, order
                 grad = probabilities * (grad - _across(rows.delta, step.lanes))
                 grad = _grad_scores(scoring, score_grad, products, scores, grad, at, keys)
                 key_total = tiles.add_weighted(key_total, grad, query, scoring.precision)
-    check_blocks(walk, bad)
+    report(errors, block_status(walk, bad))
     if grads.of_key:
         tiles.store(grads.key, keys, tiles.times(key_total, scoring.scale))
     if grads.of_value:

@@ -8,6 +8,7 @@ from enum import Enum
 from typing import Literal
 
 import torch
+
 from flexind.templates.device import Device, Vendor
 from flexind.templates.mods.program import Mod, in_order
 from flexind.templates.problem import Problem
@@ -45,9 +46,7 @@ class Tiling:
 
     @property
     def options(self) -> dict[str, int | bool | str]:
-        # Triton drops assertions unless it debugs, and then checks all integer arithmetic unless told not to.
-        checks = {"debug": True, "sanitize_overflow": False}
-        return {"num_warps": self.warps, "num_stages": self.stages, **checks, **dict(self.vendor_options)}
+        return {"num_warps": self.warps, "num_stages": self.stages, **dict(self.vendor_options)}
 
 
 @dataclass(frozen=True)

@@ -4,17 +4,19 @@ from typing import NamedTuple
 
 import triton
 import triton.language as tl
+
 from flexind.templates.entry import Value
 from flexind.templates.portable import tiles
+from flexind.templates.portable.errors import report
 from flexind.templates.portable.scores import (
     MASKED,
-    check_faults,
+    fault_status,
     finite_or_zero,
     masked_scores,
     mod_indices,
     weights_below,
 )
-from flexind.templates.portable.walk import check_blocks, fetch, held_lanes, locate, no_bad_blocks, open_line, take_step
+from flexind.templates.portable.walk import block_status, fetch, held_lanes, locate, no_bad_blocks, open_line, take_step
 
 
 class Inputs(NamedTuple):
@@ -40,7 +42,7 @@ class Softmax(NamedTuple):
 
 @triton.jit
 def attend(inputs, scoring, walk, line, queries, kv_head, first, last, weighs: tl.constexpr = True):
-    """The softmax of some queries over steps `first` to `last` of a line. Unless it `weighs`, statistics only."""
+    """The softmax of some queries over steps `first` to `last` of a line, and a status. Only if it `weighs` is V read."""
     dtype: tl.constexpr = tiles.dtype_named(scoring.dtype)
     rows: tl.constexpr = queries.index.shape[0]
     query = tiles.load(inputs.query, queries)
@@ -65,9 +67,7 @@ def attend(inputs, scoring, walk, line, queries, kv_head, first, last, weighs: t
         if weighs:
             value = tiles.load(inputs.value, step.lanes)
             weighted = tiles.add_weighted(tiles.times(weighted, decay[:, None]), weights, value, scoring.precision)
-    check_blocks(walk, bad)
-    check_faults(scoring, faults, queries)
-    return Softmax(peak, mass, weighted)
+    return Softmax(peak, mass, weighted), block_status(walk, bad) | fault_status(scoring, faults, queries)
 
 
 @triton.jit
@@ -81,9 +81,10 @@ def write_results(results, queries, softmax, to_log2: tl.constexpr):
 
 
 @triton.jit
-def forward(inputs, results, scoring, walk, order):
+def forward(inputs, results, scoring, walk, order, errors):
     b, h, tile = locate(order, True)
     queries, row = held_lanes(walk.held, b, h, tile)
     line = open_line(walk, b, h, row)
-    softmax = attend(inputs, scoring, walk, line, queries, h // inputs.group, 0, line.steps)
+    softmax, status = attend(inputs, scoring, walk, line, queries, h // inputs.group, 0, line.steps)
     write_results(results, queries, softmax, scoring.to_log2)
+    report(errors, status)

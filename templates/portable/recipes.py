@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 import torch
+
 from flexind.templates.entry import triton_launch, view
 from flexind.templates.launch import Launch, Recipe
 from flexind.templates.mods.program import Mod
@@ -12,6 +13,9 @@ from flexind.templates.mods.triton import bind
 from flexind.templates.portable import arguments, backward_kernel, forward_kernel
 from flexind.templates.portable.backward_kernel import KeyGradients, Rows, Saved
 from flexind.templates.portable.config import BackwardConfig, Pass, Shape, Tiling, backward_config, forward_config
+from flexind.templates.portable.errors import checked_launch
+from flexind.templates.portable.exact_sums import ExactSums
+from flexind.templates.portable.steps import Steps
 from flexind.templates.problem import Backward, Forward, Problem
 from flexind.templates.tensor import Tensor
 
@@ -21,7 +25,7 @@ def forward(call: Forward, config: Tiling | None = None) -> Recipe:
     arguments.check_supported(problem)
     tiling = config or forward_config(problem.device, Shape.of(problem))
     walk, tiles = arguments.walk(problem, tiling.held, tiling.stepped, by_query=True)
-    order, grid = arguments.order(problem, tiles, by_query=True)
+    order, programs = arguments.order(problem, tiles, by_query=True)
     tree = {
         "inputs": arguments.inputs(problem, walk.held, walk.stepped, tiling),
         "results": arguments.results(call),
@@ -29,8 +33,10 @@ def forward(call: Forward, config: Tiling | None = None) -> Recipe:
         "walk": walk,
         "order": order,
     }
-    launch = triton_launch("portable_forward", forward_kernel.forward, tree, grid, **tiling.options)
-    return Recipe("portable", tiling, (launch,))
+    options = arguments.error_options(problem, tiling)
+    return checked_launch("portable_forward", forward_kernel.forward, tree, programs, **options).recipe(
+        "portable", tiling
+    )
 
 
 def backward(call: Backward, config: BackwardConfig | None = None) -> Recipe:
@@ -38,13 +44,22 @@ def backward(call: Backward, config: BackwardConfig | None = None) -> Recipe:
     arguments.check_supported(problem)
     config = config or backward_config(problem.device, Shape.of(problem))
     rows = _row_scratch(problem)
-    launches = [_query_launch(call, config.query, rows, call.score_grad)]
+    steps = Steps((), tuple(tensor for tensor in rows if tensor is not None)) + _query_steps(call, config.query, rows)
     if config.value is None:
-        launches.append(_key_launch(call, config.key, rows, Pass.GRAD_KEY_VALUE))
+        steps += _key_steps(call, config.key, rows, Pass.GRAD_KEY_VALUE)
     else:
-        launches.append(_key_launch(call, config.key, rows, Pass.GRAD_KEY))
-        launches.append(_key_launch(call, config.value, rows, Pass.GRAD_VALUE))
-    return Recipe("portable", config, tuple(launches), tuple(tensor for tensor in rows if tensor is not None))
+        steps += _key_steps(call, config.key, rows, Pass.GRAD_KEY) + _key_steps(
+            call, config.value, rows, Pass.GRAD_VALUE
+        )
+    return steps.recipe("portable", config)
+
+
+def _query_steps(call: Backward, tiling: Tiling, rows: Rows) -> Steps:
+    sums = ExactSums(call.problem, call.score_grad) if call.problem.deterministic and call.score_grad else None
+    if sums is None or not sums.scratch:
+        return Steps((_query_launch(call, tiling, rows, call.score_grad),))
+    passes = (_query_launch(call, tiling, rows, mod) for mod in (sums.measuring, sums.adding))
+    return Steps((*sums.clearing, *passes, *sums.converting), sums.scratch)
 
 
 def _row_scratch(problem: Problem) -> Rows:
@@ -64,7 +79,7 @@ def _bound_gradient(problem: Problem, mod: Mod | None) -> object:
 def _query_launch(call: Backward, tiling: Tiling, rows: Rows, score_grad: Mod | None) -> Launch:
     problem, sizes = call.problem, call.problem.sizes
     walk, tiles = arguments.walk(problem, tiling.held, tiling.stepped, by_query=True)
-    order, grid = arguments.order(problem, tiles, by_query=True)
+    order, programs = arguments.order(problem, tiles, by_query=True)
     grad_lse = arguments.optional_view(call.grad_lse_log2, sizes)
     tree = {
         "inputs": arguments.inputs(problem, walk.held, walk.stepped, tiling),
@@ -77,13 +92,13 @@ def _query_launch(call: Backward, tiling: Tiling, rows: Rows, score_grad: Mod | 
         "walk": walk,
         "order": order,
     }
-    return triton_launch("portable_grad_query", backward_kernel.backward_query, tree, grid, **tiling.options)
+    return triton_launch("portable_grad_query", backward_kernel.backward_query, tree, (programs,), **tiling.options)
 
 
-def _key_launch(call: Backward, tiling: Tiling, rows: Rows, kind: Pass) -> Launch:
+def _key_steps(call: Backward, tiling: Tiling, rows: Rows, kind: Pass) -> Steps:
     problem = call.problem
     walk, tiles = arguments.walk(problem, tiling.held, tiling.stepped, by_query=False)
-    order, grid = arguments.order(problem, tiles, by_query=False)
+    order, programs = arguments.order(problem, tiles, by_query=False)
     score_grad = call.score_grad and replace(call.score_grad, scatters=())
     key, value = (arguments.matrix(problem, grad, writes=True) for grad in (call.grad_key, call.grad_value))
     tree = {
@@ -97,4 +112,5 @@ def _key_launch(call: Backward, tiling: Tiling, rows: Rows, kind: Pass) -> Launc
         "order": order,
         "fused": 1 if arguments.lists_vary(problem, 1, by_query=False) else problem.group,
     }
-    return triton_launch(f"portable_{kind.value}", backward_kernel.backward_key, tree, grid, **tiling.options)
+    options = arguments.error_options(problem, tiling, mods=False)
+    return checked_launch(f"portable_{kind.value}", backward_kernel.backward_key, tree, programs, **options)

@@ -4,7 +4,9 @@ from typing import NamedTuple
 
 import triton
 import triton.language as tl
+
 from flexind.templates.entry import Value
+from flexind.templates.portable.errors import BAD_INDEX
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 MASKED = tl.constexpr(float("-inf"))
@@ -76,9 +78,11 @@ def masked_scores(scoring, products, at, step, faults):
 
 
 @triton.jit
-def check_faults(scoring, faults, lanes):
+def fault_status(scoring, faults, lanes):
+    status = 0
     if scoring.score_faults or scoring.mask_faults:
-        assert tl.max(tl.where(lanes.live, faults, 0)) == 0, "flexind: a mod indexes a captured tensor out of bounds"
+        status = tl.max(tl.where(lanes.live, faults, 0)) * BAD_INDEX
+    return status
 
 
 @triton.jit

@@ -7,7 +7,9 @@ from typing import NamedTuple
 
 import triton
 import triton.language as tl
+
 from flexind.templates.entry import Value
+from flexind.templates.portable.errors import BAD_BLOCK
 from flexind.templates.portable.tiles import Lanes
 
 
@@ -189,8 +191,7 @@ def no_bad_blocks(walk):
 
 
 @triton.jit
-def check_blocks(walk, bad):
-    if len(walk.lists) > 0:
-        if walk.stepped.gathered:
-            bad = tl.max(bad.to(tl.int32)) > 0
-        assert not bad, "flexind: a block index or count of the BlockMask is out of range"
+def block_status(walk, bad):
+    if walk.stepped.gathered:
+        bad = tl.max(bad.to(tl.int32)) > 0
+    return tl.where(bad, BAD_BLOCK, 0)
