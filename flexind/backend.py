@@ -2,36 +2,39 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 import torch._inductor.config
 
 from flexind import cpu_training
-from flexind.lowerings import compat
-from flexind.lowerings.graph_pass import AttentionPass
+from flexind.lowerings import compat, sdpa_calls
+from flexind.lowerings.graph_pass import HOOKS, AttentionPass
 from flexind.lowerings.options import Options
 from flexind.settings import config
 
-_PASS = "post_grad_custom_post_pass"
 _PREFIX = "flexind."
+_PASS_SWITCHES = ("use_joint_graph_passes", "use_post_grad_passes")
+_REWRITE_SWITCHES = ("pattern_matcher", "joint_graph_constant_folding")
 
 
 def inductor_config(**options: object) -> dict[str, Any]:
     """Inductor settings that turn flexind on under the stock backend and in AOTInductor."""
-    return _settings(config.resolve(options), getattr(torch._inductor.config, _PASS))
+    return _passes(config.resolve(options), {})
 
 
-def _settings(options: Options, other_passes: Any) -> dict[str, Any]:
-    before: list[Callable[..., None]] = []
-    for other in compat.custom_passes(other_passes):
-        before.extend(other.before if isinstance(other, AttentionPass) else [other])
-    return {_PASS: AttentionPass(options, tuple(before))}
+def _passes(options: Options, patches: Mapping[str, Any]) -> dict[str, Any]:
+    return {hook: AttentionPass(hook, options, tuple(_users_passes(patches, hook))) for hook in HOOKS}
+
+
+def _users_passes(patches: Mapping[str, Any], hook: str) -> Iterator[Callable[..., None]]:
+    for one in compat.custom_passes(_setting(patches, hook)):
+        yield from one.before if isinstance(one, AttentionPass) else [one]
 
 
 class Backend:
-    """Inductor with flexind's pass. `torch.compile(backend="flexind")` finds it through an entry point."""
+    """Inductor with flexind's passes. `torch.compile(backend="flexind")` finds it through an entry point."""
 
     __name__ = "flexind"
 
@@ -48,10 +51,12 @@ class Backend:
         ours = {key.removeprefix(_PREFIX): theirs.pop(key) for key in list(theirs) if key.startswith(_PREFIX)}
         # The stock backend's own object, so that modes and Inductor's options are checked and applied as there.
         inductor = torch._TorchCompileInductorWrapper(mode, theirs, None, **named)
-        inductor.config |= _settings(config.resolve(ours), _setting(inductor.config, _PASS))
-        if not _setting(inductor.config, "use_post_grad_passes"):
-            # mode="lite" would skip our pass along with the rewrites that it means to avoid.
-            inductor.config |= {"use_post_grad_passes": True, "pattern_matcher": False}
+        resolved = config.resolve(ours)
+        inductor.config |= _passes(resolved, inductor.config)
+        if not all(_setting(inductor.config, switch) for switch in _PASS_SWITCHES):
+            # mode="lite" would skip our passes along with the rewrites that it means to avoid.
+            inductor.config |= dict.fromkeys(_PASS_SWITCHES, True) | dict.fromkeys(_REWRITE_SWITCHES, False)
+        sdpa_calls.rewrite(graph, resolved)
         return inductor(graph, example_inputs)
 
     def reset(self) -> None:
@@ -66,7 +71,8 @@ def _setting(patches: Mapping[str, Any], name: str) -> Any:
 
 def _uses_flexind(compiler: object) -> bool:
     if isinstance(compiler, torch._TorchCompileInductorWrapper):
-        return any(isinstance(one, AttentionPass) for one in compat.custom_passes(_setting(compiler.config, _PASS)))
+        passes = compat.custom_passes(_setting(compiler.config, "post_grad_custom_post_pass"))
+        return any(isinstance(one, AttentionPass) for one in passes)
     return isinstance(compiler, Backend)
 
 

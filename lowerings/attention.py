@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import sympy
@@ -16,7 +17,6 @@ from flexind.lowerings.options import Options
 from flexind.templates.device import Vendor
 from flexind.templates.launch import Recipe
 from flexind.templates.mods.program import Mod
-from flexind.templates.mods.ranges import Domain
 from flexind.templates.problem import Backward, Forward, Problem, Unsupported
 from flexind.templates.select import select
 from flexind.templates.tensor import Size, Tensor
@@ -94,19 +94,20 @@ def _check_agree(operands: Operands, query: Tensor, key: Tensor, value: Tensor) 
         operands.sizes.require(sympy.Eq(size, other_size), message, size, other_size)
 
 
-def domain(problem: Problem) -> Domain:
-    score_dtype = torch.float64 if problem.query.dtype == torch.float64 else torch.float32
-    return Domain(problem.sizes, problem.batch, problem.heads, problem.q_len, problem.kv_len, score_dtype)
+def score_dtype(dtype: torch.dtype) -> torch.dtype:
+    return torch.float64 if dtype == torch.float64 else torch.float32
 
 
 def lower_forward(
-    operands: Operands, problem: Problem, options: Options, traced_out: torch.Tensor, *, with_max: bool = False
+    operands: Operands, problem: Problem, options: Options, order: Sequence[int], *, with_max: bool = False
 ) -> Lowered:
-    """Its results are the output, the base-2 log-sum-exp and, if asked for, the base-2 maximum of each row."""
+    """Its results are the output in this order of dimensions, the base-2 log-sum-exp and the base-2 row maximum."""
     rows = problem.query.sizes[:3]
-    outputs = [operands.allocate("out", problem.query.dtype, (*rows, problem.v_dim), traced_out)]
+    outputs = [operands.allocate("out", problem.query.dtype, (*rows, problem.v_dim), order)]
     outputs += [operands.allocate(name, torch.float32, rows) for name in ("lse_log2", "max_log2")[: 1 + with_max]]
     nodes, tensors = zip(*outputs, strict=True)
+    if options.batch_invariant:
+        problem = dataclasses.replace(problem, batch_invariant=True)
     return Lowered(nodes, _launch(operands, Forward(problem, *tensors), options))
 
 
@@ -116,15 +117,16 @@ def lower_backward(
     options: Options,
     saved: Saved,
     score_grad: Mod | None,
-    traced_grads: tuple[torch.Tensor, ...],
+    orders: Sequence[Sequence[int]],
 ) -> Lowered:
-    """Its results are the gradients of query, key and value."""
+    """Its results are the gradients of query, key and value, in these orders of dimensions."""
     grad_out = saved.grad_out
     if grad_out is None:
         grad_out = operands.full(saved.out.get_size(), 0, saved.out.get_dtype())
+    inputs = (problem.query, problem.key, problem.value)
     grads = [
-        operands.allocate(f"grad_{tensor.name}", problem.query.dtype, tensor.sizes, traced)
-        for tensor, traced in zip((problem.query, problem.key, problem.value), traced_grads, strict=True)
+        operands.allocate(f"grad_{tensor.name}", problem.query.dtype, tensor.sizes, order)
+        for tensor, order in zip(inputs, orders, strict=True)
     ]
     call = Backward(
         problem,
@@ -136,7 +138,8 @@ def lower_backward(
         *(tensor for _, tensor in grads),
     )
     recipe = _launch(operands, call, options)
-    return Lowered(tuple(_fit(node, traced) for (node, _), traced in zip(grads, traced_grads, strict=True)), recipe)
+    fitted = (_fit(node, operands.nodes[tensor.name]) for (node, _), tensor in zip(grads, inputs, strict=True))
+    return Lowered(tuple(fitted), recipe)
 
 
 def _sized(tensor: Tensor, problem: Problem) -> Tensor:
@@ -144,11 +147,11 @@ def _sized(tensor: Tensor, problem: Problem) -> Tensor:
     return dataclasses.replace(tensor, sizes=(*problem.query.sizes[:3], problem.v_dim))
 
 
-def _fit(grad: ir.TensorBox, traced: torch.Tensor) -> ir.TensorBox:
+def _fit(grad: ir.TensorBox, source: ir.IRNode) -> ir.TensorBox:
     """Sums over a shared KV batch, and casts for keys and values of a lower precision than the query."""
-    if isinstance(traced.shape[0], int) and traced.shape[0] == 1 != grad.get_size()[0]:
+    if source.get_size()[0] == 1 != grad.get_size()[0]:
         grad = lowering.sum_(grad, [0], keepdims=True)
-    return lowering.to_dtype(grad, traced.dtype)
+    return lowering.to_dtype(grad, source.get_dtype())
 
 
 def _launch(operands: Operands, call: Forward | Backward, options: Options) -> Recipe:
@@ -163,5 +166,5 @@ def empty_forward(operands: Operands, inputs: Inputs) -> Lowered:
     return Lowered((out, *(operands.full(rows, -math.inf, torch.float32) for _ in range(2))), None)
 
 
-def zeros_like(operands: Operands, node: ir.IRNode) -> ir.TensorBox:
-    return operands.full(node.get_size(), 0, node.get_dtype())
+def empty_backward(operands: Operands, inputs: Inputs) -> Lowered:
+    return Lowered(tuple(operands.full(node.get_size(), 0, node.get_dtype()) for node in vars(inputs).values()), None)

@@ -1,4 +1,4 @@
-"""From a BlockMask's tensors to a problem's `Sparsity`."""
+"""From the tensors of block lists to a problem's `Sparsity`."""
 
 from __future__ import annotations
 
@@ -12,25 +12,26 @@ from flexind.lowerings.operands import Operands, broadcast, inline
 from flexind.templates.problem import BlockList, BlockLists, Problem, Sparsity
 from flexind.templates.tensor import Size, ceil_div
 
-# flex_attention without a BlockMask passes one block of this size.
-_NO_MASK_BLOCK = 1 << 30
-
 Lists = Sequence[ir.TensorBox | None]
 """Counts and indices of the partial blocks, then those of the full ones or None twice."""
 
 
-def describe_sparsity(operands: Operands, problem: Problem, block_mask: tuple, *, backward: bool) -> Sparsity | None:
-    """`block_mask` is the operator's tuple. Torch versions agree on its first ten entries and its last three."""
-    q_block, kv_block = (int(operands.sizes.static(size, "the BlockMask's block size")) for size in block_mask[-3:-1])
-    if q_block == kv_block == _NO_MASK_BLOCK:
-        return None
+def sparsity_of(
+    operands: Operands,
+    problem: Problem,
+    blocks: tuple[int, int],
+    query_lists: Lists,
+    key_lists: Lists | None,
+    *,
+    backward: bool,
+) -> Sparsity:
+    q_block, kv_block = blocks
     q_lines, kv_lines = ceil_div(problem.q_len, q_block), ceil_div(problem.kv_len, kv_block)
-    query_lists, key_lists = block_mask[2:6], block_mask[6:10]
     by_query = _bind_lists(operands, problem, "by_query", query_lists, q_lines)
     if not backward:
         return Sparsity(q_block, kv_block, by_query, None)
     # Torch takes the number of key blocks from the width of the lists, so its transpose of compact ones is cut short.
-    if key_lists[0] is None or not operands.sizes.guard(sympy.Ge(key_lists[0].get_size()[-1], kv_lines)):
+    if key_lists is None or not operands.sizes.guard(sympy.Ge(key_lists[0].get_size()[-1], kv_lines)):
         key_lists = _transposed_lists(query_lists, q_lines, kv_lines)
     return Sparsity(q_block, kv_block, by_query, _bind_lists(operands, problem, "by_key", key_lists, kv_lines))
 

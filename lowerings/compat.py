@@ -5,11 +5,36 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+import torch
+import torch.nn.attention.varlen
+
+aten = torch.ops.aten
+
 
 def lowering_function(function: Callable[..., Any], operator: Any) -> Callable[..., Any]:
     """Marks a node's target as its own lowering. After 2.11, torch runs `operator` to refresh the node's fake value."""
     vars(function).update(_inductor_lowering_function=True, _inductor_lowering_output_metadata_fn=operator)
     return function
+
+
+def hide_tensor_divisors(graph: torch.fx.Graph) -> None:
+    """Keeps scores that are divided by a tensor from 2.11's attention patterns, which would drop the divisor."""
+    if torch.__version__ >= "2.16":
+        return
+    for node in graph.find_nodes(op="call_function", target=aten.div.Tensor):
+        scores, divisor = node.args
+        product = scores.args[0] if getattr(scores, "target", None) is aten.view.default else scores
+        if isinstance(divisor, torch.fx.Node) and getattr(product, "target", None) is aten.bmm.default:
+            with graph.inserting_before(node):
+                synonym = graph.call_function(aten.true_divide.Tensor, node.args)
+            node.replace_all_uses_with(synonym, propagate_meta=True)
+            graph.erase_node(node)
+
+
+def varlen_out_operators() -> tuple[Any, ...]:
+    """The operator behind varlen_attn_out, which 2.11 lacks."""
+    operator = getattr(torch.ops.torch_attn, "_varlen_attn_out", None)
+    return () if operator is None else (operator, operator.default)
 
 
 def custom_passes(setting: Any) -> tuple[Callable[..., None], ...]:

@@ -13,11 +13,15 @@ from torch._inductor.virtualized import V
 
 from flexind.lowerings import attention, mods
 from flexind.lowerings.attention import Inputs, Lowered, Saved
-from flexind.lowerings.block_lists import describe_sparsity
-from flexind.lowerings.operands import Operands
+from flexind.lowerings.block_lists import sparsity_of
+from flexind.lowerings.operands import Operands, dim_order
 from flexind.lowerings.options import Options
-from flexind.templates.problem import Problem, Unsupported
+from flexind.templates.mods.ranges import Domain
+from flexind.templates.problem import Problem, Sparsity, Unsupported
 from flexind.templates.tensor import Size, Tensor
+
+# flex_attention without a BlockMask passes one block of this size.
+_NO_MASK_BLOCK = 1 << 30
 
 
 @dataclass(frozen=True)
@@ -40,7 +44,8 @@ def forward(
         return attention.empty_forward(operands, inputs)
     problem, _ = _describe(operands, inputs, score_mod, settings, backward=False)
     with_max = settings.kernel_options.get("OUTPUT_MAX", False)
-    lowered = attention.lower_forward(operands, problem, options, V.graph.current_node.meta["val"][0], with_max=with_max)
+    order = dim_order(V.graph.current_node.meta["val"][0])
+    lowered = attention.lower_forward(operands, problem, options, order, with_max=with_max)
     unread_max = () if with_max else (operands.full(problem.query.sizes[:3], 0, torch.float32),)
     return Lowered((*lowered.results, *unread_max), lowered.recipe)
 
@@ -51,15 +56,13 @@ def backward(options: Options, *arguments: Any) -> Lowered:
     operands = _start(inputs, settings)
     sums = _capture_sums(operands, inputs, joint, settings.score_captures)
     if attention.is_empty(operands, inputs):
-        lowered = Lowered(tuple(attention.zeros_like(operands, node) for node in arguments[:3]), None)
+        lowered = attention.empty_backward(operands, inputs)
     else:
         problem, captures = _describe(operands, inputs, score_mod, settings, backward=True)
         targets = [None if node is None else operands.bind(f"grad_capture_{i}", node) for i, node in enumerate(sums)]
-        score_grad = problem.score_mod and mods.score_grad(
-            joint.graph_module, captures, targets, attention.domain(problem)
-        )
-        traced_grads = V.graph.current_node.meta["val"][:3]
-        lowered = attention.lower_backward(operands, problem, options, saved, score_grad, traced_grads)
+        score_grad = problem.score_mod and mods.score_grad(joint.graph_module, captures, targets, Domain.of(problem))
+        orders = [dim_order(grad) for grad in V.graph.current_node.meta["val"][:3]]
+        lowered = attention.lower_backward(operands, problem, options, saved, score_grad, orders)
     capture_grads = tuple(
         None if node is None else lowering.to_dtype(node, capture.get_dtype())
         for node, capture in zip(sums, settings.score_captures, strict=True)
@@ -79,8 +82,8 @@ def _describe(
 ) -> tuple[Problem, list[Any]]:
     """The problem, and the captures of its score_mod."""
     problem = attention.describe(operands, inputs, settings.scale)
-    sparsity = describe_sparsity(operands, problem, settings.block_mask, backward=backward)
-    domain = attention.domain(problem)
+    sparsity = _sparsity(operands, problem, settings.block_mask, backward=backward)
+    domain = Domain.of(problem)
     score_captures = _bind_captures(operands, "score_capture", settings.score_captures)
     mask_captures = _bind_captures(operands, "mask_capture", settings.mask_captures)
     problem = dataclasses.replace(
@@ -90,6 +93,15 @@ def _describe(
         sparsity=sparsity,
     )
     return problem, score_captures
+
+
+def _sparsity(operands: Operands, problem: Problem, block_mask: tuple, *, backward: bool) -> Sparsity | None:
+    """Torch versions agree on the first ten entries of the operator's tuple, and on its last three."""
+    q_block, kv_block = (int(operands.sizes.static(size, "the BlockMask's block size")) for size in block_mask[-3:-1])
+    if q_block == kv_block == _NO_MASK_BLOCK:
+        return None
+    by_key = None if block_mask[6] is None else block_mask[6:10]
+    return sparsity_of(operands, problem, (q_block, kv_block), block_mask[2:6], by_key, backward=backward)
 
 
 def _bind_captures(operands: Operands, name: str, captures: Sequence[Any]) -> list[Tensor | Size | float]:
@@ -105,7 +117,7 @@ def _capture_sums(
     """A zeroed accumulator for each capture that has a gradient."""
     # The joint graph returns the gradients of the score and of the four indices first.
     grads = joint.graph_module.graph.output_node().args[0][5:]
-    dtype = torch.promote_types(inputs.query.get_dtype(), torch.float32)
+    dtype = attention.score_dtype(inputs.query.get_dtype())
     return [
         None if grad is None else operands.full(capture.get_size(), 0, dtype)
         for capture, grad in zip(captures, grads, strict=True)

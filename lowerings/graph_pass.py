@@ -1,6 +1,6 @@
-"""The post-grad pass, which points a graph's attention nodes at our lowerings.
+"""The passes that flexind adds to Inductor.
 
-Nothing of Inductor's is patched, so a compilation without this pass is stock's, and has other cache keys.
+Nothing of Inductor's is patched, so a compilation without these passes is stock's, and has other cache keys.
 """
 
 from __future__ import annotations
@@ -14,43 +14,63 @@ from typing import Any
 
 import torch
 import torch._higher_order_ops.flex_attention
+import torch.nn.attention.varlen
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch._inductor.virtualized import V
 
 import flexind
 from flexind import fallbacks, lowerings, templates
-from flexind.lowerings import compat, flex, report
+from flexind.lowerings import compat, flex, report, sdpa, sdpa_nodes, varlen
 from flexind.lowerings.attention import Lowered
+from flexind.lowerings.operands import by_name
 from flexind.lowerings.options import Options
 from flexind.templates.problem import Unsupported
 
 LOWERINGS: dict[Any, Callable[..., Lowered]] = {
     torch.ops.higher_order.flex_attention: flex.forward,
     torch.ops.higher_order.flex_attention_backward: flex.backward,
+    torch.ops.flexind.sdpa.default: sdpa.forward,
+    torch.ops.flexind.sdpa_backward.default: sdpa.backward,
+    torch.ops.torch_attn._varlen_attn.default: varlen.forward,
+    torch.ops.torch_attn._varlen_attn_backward.default: varlen.backward,
 }
 
 
 @dataclass(frozen=True)
 class AttentionPass(CustomGraphPass):
+    """What flexind does at one of Inductor's hooks."""
+
+    hook: str
     options: Options
     before: tuple[Callable[[torch.fx.Graph], None], ...] = ()
-    """The user's own post-grad passes. They run first, so that they see the operators that they know."""
+    """The user's own passes there. They run first, so that they see the operators that they know."""
 
     def __call__(self, graph: torch.fx.Graph) -> None:
         for user_pass in self.before:
             user_pass(graph)
-        for node in list(graph.nodes):
-            if node.op == "call_function" and node.target in LOWERINGS:
-                # A new node, because the graph's index of targets would not notice an assignment.
-                with graph.inserting_before(node):
-                    ours = graph.call_function(_lowering(node.target, self.options), node.args, node.kwargs)
-                node.replace_all_uses_with(ours, propagate_meta=True)
-                graph.erase_node(node)
+        HOOKS[self.hook](graph, self.options)
 
     def uuid(self) -> str | None:
         """None turns the caches off, as a user's pass without a uuid does under the stock backend."""
         keys = [user_pass.uuid() if isinstance(user_pass, CustomGraphPass) else None for user_pass in self.before]
         return repr((_source_hash(), self.options, keys)) if all(keys) else None
+
+
+def _retarget(graph: torch.fx.Graph, options: Options) -> None:
+    for node in list(graph.nodes):
+        if node.op == "call_function" and node.target in LOWERINGS:
+            # A new node, because the graph's index of targets would not notice an assignment.
+            with graph.inserting_before(node):
+                ours = graph.call_function(_lowering(node.target, options), node.args, node.kwargs)
+            node.replace_all_uses_with(ours, propagate_meta=True)
+            graph.erase_node(node)
+
+
+HOOKS: dict[str, Callable[[torch.fx.Graph, Options], None]] = {
+    "joint_custom_pre_pass": lambda graph, _: compat.hide_tensor_divisors(graph),
+    "joint_custom_post_pass": sdpa_nodes.rewrite,
+    "post_grad_custom_post_pass": _retarget,
+}
 
 
 @functools.cache
@@ -65,19 +85,20 @@ def _source_hash() -> str:
 
 @functools.cache
 def _lowering(operator: Any, options: Options) -> Callable[..., Any]:
-    name = operator.__name__.removesuffix(".default")
-
     def lower(*args: Any, **kwargs: Any) -> Any:
         node = V.graph.current_node
+        arguments = (by_name(operator, args, kwargs),) if isinstance(operator, torch._ops.OpOverload) else args
         try:
-            lowered = LOWERINGS[operator](options, *args, **kwargs)
+            lowered = LOWERINGS[operator](options, *arguments)
         except Unsupported as reason:
-            report.declined(name, node, str(reason), options)
+            report.declined(operator, node.meta, reason, options)
             return _stock(operator, node, args, kwargs)
-        report.taken(name, node, lowered.recipe)
+        report.taken(operator, node.meta, lowered.recipe)
         return lowered.results
 
-    lower.__name__ = lower.__qualname__ = f"flexind_{name.lstrip('_')}"
+    name = f"flexind_{report.operator_name(operator)}"
+    lower.__name__ = lower.__qualname__ = name
+    vars(lower)["operator"] = operator
     return compat.lowering_function(lower, operator)
 
 

@@ -3,23 +3,26 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, TypeVar
 
 import sympy
 import torch
+from torch import fx
 from torch._inductor import ir, lowering
 from torch._inductor.decomposition import select_decomp_table
-from torch._inductor.utils import convert_shape_to_inductor, convert_shape_to_symint
+from torch._inductor.utils import convert_shape_to_symint
 from torch._inductor.virtualized import V
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from flexind.lowerings.device import describe_device
-from flexind.lowerings.sizes import GraphSizes
+from flexind.lowerings.sizes import GraphSizes, typical
 from flexind.templates.device import Vendor
 from flexind.templates.tensor import Size, Tensor
 
 _VECTOR_BYTES = 16
+
+_T = TypeVar("_T")
 
 
 class Operands:
@@ -51,13 +54,10 @@ class Operands:
         return self.bind(name, copy)
 
     def allocate(
-        self, name: str, dtype: torch.dtype, sizes: Sequence[Size], like: torch.Tensor | None = None
+        self, name: str, dtype: torch.dtype, sizes: Sequence[Size], order: Sequence[int] | None = None
     ) -> tuple[ir.TensorBox, Tensor]:
-        """An uninitialised tensor. It has the strides of the traced value `like`, if they keep its rows dense."""
-        strides = None
-        if like is not None and list(map(self.sizes.simplify, convert_shape_to_inductor(like.shape))) == list(sizes):
-            traced = convert_shape_to_inductor(like.stride())
-            strides = traced if traced[-1] == 1 else None
+        """An uninitialised tensor, dense in this order of dimensions (outermost first)."""
+        strides = order and ir.FlexibleLayout.fill_ordered(list(map(sympy.sympify, sizes)), order[::-1])
         node = lowering.empty_strided(list(sizes), strides, dtype=dtype, device=self.torch_device)
         return node, self.bind(name, node)
 
@@ -81,16 +81,39 @@ def broadcast(tensor: Tensor, sizes: Sequence[Size]) -> Tensor:
     return dataclasses.replace(tensor, sizes=tuple(sizes), strides=(*[0] * missing, *strides))
 
 
-def inline(function: Callable[..., Any], *arguments: ir.IRNode | Size) -> Any:
+def dim_order(traced: torch.Tensor) -> list[int]:
+    """The dimensions of a (batch, heads, length, head dim) tensor, outermost first, but with the head dim last."""
+    return [*sorted(range(3), key=lambda axis: -typical(traced.stride(axis))), 3]
+
+
+def named_arguments(node: fx.Node) -> dict[str, Any]:
+    """Every argument of an operator's node by name, defaults included."""
+    return by_name(getattr(node.target, "operator", node.target), node.args, node.kwargs)
+
+
+def by_name(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    defaults = {argument.name: argument.default_value for argument in operator._schema.arguments}
+    return defaults | dict(zip(defaults, args, strict=False)) | kwargs
+
+
+def inline(function: Callable[..., Any], *arguments: ir.IRNode | Size | None) -> Any:
     """Adds a function of torch tensors and sizes to the graph being lowered, and returns the nodes of its results."""
 
-    def example(argument: ir.IRNode | Size) -> Any:
+    def example(argument: ir.IRNode | Size | None) -> Any:
         if not isinstance(argument, ir.IRNode):
-            return convert_shape_to_symint([argument])[0]
+            return None if argument is None else convert_shape_to_symint([argument])[0]
         sizes = convert_shape_to_symint(argument.get_size())
         return torch.empty(sizes, dtype=argument.get_dtype(), device=argument.get_device())
 
     with V.fake_mode:
-        traced = make_fx(function, select_decomp_table())(*map(example, arguments))
+        traced = make_fx(lambda *examples: function(*examples), select_decomp_table())(*map(example, arguments))
     traced.graph.eliminate_dead_code()
     return lowering.process_subgraph_nodes(traced, list(arguments))
+
+
+def once(key: Hashable, compute: Callable[[], _T]) -> _T:
+    """Shares work between the layers of the graph being lowered. Name tensors by their FX nodes, which never change."""
+    done = vars(V.graph).setdefault("flexind_shared", {})
+    if key not in done:
+        done[key] = compute()
+    return done[key]

@@ -22,6 +22,8 @@ class Options:
     """The family of kernels to use. "auto" takes the fastest that accepts the call."""
     sdpa: Literal["auto", "flexind", "fallback"] = "auto"
     """Who runs scaled_dot_product_attention and varlen_attn. "auto" takes the faster."""
+    batch_invariant: bool = False
+    """A sequence's output does not depend, in any bit, on what else is in its batch."""
 
     def updated(self, values: Mapping[str, object]) -> Options:
         return dataclasses.replace(self, **{name: parse(name, value) for name, value in values.items()})

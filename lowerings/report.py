@@ -6,21 +6,30 @@ import contextlib
 import functools
 import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
 from flexind.lowerings.options import Options
 from flexind.templates.launch import Recipe
+from flexind.templates.problem import Unsupported
 
 log = logging.getLogger("flexind")
+
+Meta = Mapping[str, Any]
+"""Of the FX node that a call was traced to."""
 
 _recorders: list[list[Decision]] = []
 
 
 class StrictError(RuntimeError):
     """`flexind.strict` is set, and an attention call cannot run on a flexind kernel."""
+
+
+class Slower(Unsupported):
+    """Our kernels could take the call, but PyTorch's are expected to be faster, or were asked for."""
 
 
 @dataclass(frozen=True)
@@ -53,23 +62,28 @@ def recording() -> Iterator[list[Decision]]:
         _recorders[:] = [other for other in _recorders if other is not decisions]
 
 
-def taken(operator: str, node: torch.fx.Node, recipe: Recipe | None) -> None:
+def taken(operator: Any, meta: Meta, recipe: Recipe | None) -> None:
     if recipe is None:
-        decision = Decision(operator, _location(node), None, "the input is empty")
+        decision = Decision(operator_name(operator), _location(meta), None, "the input is empty")
     else:
         kernels = tuple(launch.kernel.name for launch in recipe.launches)
-        decision = Decision(operator, _location(node), recipe.template, config=recipe.config, kernels=kernels)
+        decision = Decision(operator_name(operator), _location(meta), recipe.template, "", recipe.config, kernels)
     log.info("%s", decision)
     _record(decision)
 
 
-def declined(operator: str, node: torch.fx.Node, reason: str, options: Options, *, level: int = logging.WARNING) -> None:
+def declined(operator: Any, meta: Meta, reason: Unsupported, options: Options) -> None:
     """Notes that a call is left to PyTorch, or raises if the options forbid that."""
-    decision = Decision(operator, _location(node), None, reason)
+    decision = Decision(operator_name(operator), _location(meta), None, str(reason))
     if options.strict:
         raise StrictError(f"flexind.strict is set, but {decision}")
+    level = logging.INFO if isinstance(reason, Slower) else logging.WARNING
     _log_once(level, f"flexind leaves a call to PyTorch. {decision}")
     _record(decision)
+
+
+def operator_name(operator: Any) -> str:
+    return operator.__name__.removesuffix(".default").lstrip("_")
 
 
 @functools.cache
@@ -82,8 +96,8 @@ def _record(decision: Decision) -> None:
         decisions.append(decision)
 
 
-def _location(node: torch.fx.Node) -> str:
+def _location(meta: Meta) -> str:
     """The innermost frame outside torch, else the innermost one."""
-    frames = re.findall(r'File "(.+)", line (\d+)', node.meta.get("stack_trace") or "")
+    frames = re.findall(r'File "(.+)", line (\d+)', meta.get("stack_trace") or "")
     outside = [frame for frame in frames if not frame[0].startswith(torch.__path__[0])]
     return ":".join((outside or frames)[-1]) if frames else ""

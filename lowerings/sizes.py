@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sympy
+import torch
 from torch._inductor import ir
 from torch._inductor.virtualized import V
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
@@ -11,6 +12,14 @@ from flexind.templates.problem import Unsupported
 from flexind.templates.tensor import Size
 
 Claim = sympy.Basic | bool
+
+_DATA_DEPENDENT_GUESS = 8192
+
+
+def typical(size: int | torch.SymInt) -> int:
+    """A traced size's value in the example, without a guard."""
+    hint = size.node.hint if isinstance(size, torch.SymInt) else size
+    return _DATA_DEPENDENT_GUESS if hint is None else int(hint)
 
 
 class GraphSizes:

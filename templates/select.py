@@ -31,10 +31,10 @@ def _candidates(device: Device) -> list[str]:
     """Fastest first."""
     if device.vendor is Vendor.CPU:
         return ["cpu"]
-    return ["decode", "hopper", "portable"] if _is_hopper(device) else ["decode", "portable"]
+    return ["decode", "hopper", "portable"] if is_hopper(device) else ["decode", "portable"]
 
 
-def _is_hopper(device: Device) -> bool:
+def is_hopper(device: Device) -> bool:
     return device.vendor is Vendor.NVIDIA and device.arch == "sm_90"
 
 
@@ -50,7 +50,7 @@ def _check_runnable(name: str, device: Device) -> None:
         if device.vendor is not Vendor.CPU:
             raise Unsupported(f"it needs CPU tensors, and these are on {device.arch}")
         return
-    if name == "hopper" and not _is_hopper(device):
+    if name == "hopper" and not is_hopper(device):
         raise Unsupported(f"it needs an NVIDIA sm_90 GPU, and this device is {device.vendor.value} {device.arch}")
     if importlib.util.find_spec("triton") is None:
         raise Unsupported("Triton is not installed")

@@ -1,0 +1,64 @@
+"""Torch functions from varlen_attn's offsets to each query's range of keys, and from those to block lists."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+Q_BLOCK = 128
+
+
+def packed_rows(offsets: Tensor, tokens: int) -> tuple[Tensor, Tensor]:
+    """The sequence of each token and its position there, as one row. The position is -1 outside every sequence."""
+    token = torch.arange(tokens, device=offsets.device, dtype=offsets.dtype)
+    sequence = (torch.searchsorted(offsets.contiguous(), token, right=True) - 1).clamp(0, offsets.shape[0] - 2)
+    position = torch.where((token >= offsets[0]) & (token < offsets[-1]), token - offsets[sequence], -1)
+    return sequence[None], position[None]
+
+
+def padded_rows(offsets: Tensor, longest: int) -> tuple[Tensor, Tensor]:
+    """The same with a row for each sequence. The rest of its last block repeats its last query, so blocks stay full."""
+    lengths = (offsets[1:] - offsets[:-1])[:, None]
+    slot = torch.arange(longest, device=offsets.device, dtype=offsets.dtype)
+    position = torch.where(slot // Q_BLOCK * Q_BLOCK < lengths, torch.minimum(slot, lengths - 1), -1)
+    return torch.arange(lengths.shape[0], device=offsets.device)[:, None].expand_as(position), position
+
+
+def key_ranges(
+    sequence: Tensor, position: Tensor, q_lengths: Tensor, kv_lengths: Tensor, left: int | None, right: int | None
+) -> tuple[Tensor, Tensor]:
+    """The first key that each query sees in its sequence, and the one after the last. The last query faces the last key."""
+    kv_length = torch.where(position >= 0, kv_lengths[sequence], 0)
+    facing = position + kv_length - q_lengths[sequence]
+    start = torch.zeros_like(facing) if left is None else (facing - left).clamp(min=0)
+    stop = kv_length if right is None else torch.minimum(facing + right + 1, kv_length)
+    return start, torch.maximum(start, stop)
+
+
+def block_lists(start: Tensor, stop: Tensor, kv_block: int, width: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Counts and indices of the partial blocks, then of the full ones, for (batch, queries) ranges."""
+    queries = start.shape[1]
+    lines = torch.arange((queries + Q_BLOCK - 1) // Q_BLOCK, device=start.device)
+    rows = (lines[:, None] * Q_BLOCK + torch.arange(Q_BLOCK, device=start.device)).clamp(max=queries - 1)
+    start, stop = start[:, None, rows], stop[:, None, rows]
+    end = (torch.where(stop > start, stop, 0).amax(-1) + kv_block - 1) // kv_block
+    first = torch.minimum(torch.where(stop > start, start, torch.iinfo(start.dtype).max).amin(-1) // kv_block, end)
+    first_full = (start.amax(-1) + kv_block - 1) // kv_block
+    full = (stop.amin(-1) // kv_block - first_full).clamp(min=0)
+    entry = torch.arange(width, device=start.device)
+    partial = first[..., None] + entry
+    partial = torch.where(partial >= first_full[..., None], partial + full[..., None], partial)
+    return (end - first - full).int(), partial.int(), full.int(), (first_full[..., None] + entry).int()
+
+
+def to_pages(indices: Tensor, table: Tensor) -> Tensor:
+    """A sequence's blocks as pages of the pool."""
+    sequence = torch.arange(table.shape[0], device=table.device).view(-1, 1, 1, 1)
+    return table[sequence, indices.clamp(max=table.shape[1] - 1)].int()
+
+
+def block_of_page(table: Tensor, kv_lengths: Tensor, page_size: int, pages: int) -> Tensor:
+    """The inverse of the table. Only a sequence's own pages are written, so the time does not grow with the pool."""
+    block = torch.arange(table.shape[1], device=table.device, dtype=torch.int32).expand(table.shape)
+    page = torch.where(block * page_size < kv_lengths[:, None], table, pages)
+    return block.new_empty((table.shape[0], pages + 1)).scatter_(1, page.long(), block)
