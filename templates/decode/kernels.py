@@ -39,7 +39,7 @@ def decode(inputs, results, partials, scoring, walk, packing, splitting, errors)
     else:
         number = tl.load(splitting.plan.slot_lines + slot)
         if slot >= tl.load(splitting.plan.first_slots + packing.lines):
-            report(errors, 0)
+            report(errors, tl.zeros_like(slot))
             return
     first_slot, jobs = slots_of(splitting, number)
     line = open_numbered(packing, walk, number)

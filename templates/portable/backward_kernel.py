@@ -12,6 +12,9 @@ from flexind.templates.portable.forward_kernel import attend
 from flexind.templates.portable.scores import LOG2_E, MASKED, finite_or_zero, masked_scores, mod_indices
 from flexind.templates.portable.walk import block_status, fetch, held_lanes, locate, no_bad_blocks, open_line, take_step
 
+_COARSE = tl.constexpr(256.0)
+"""From here on, the rounding of an fp32 log-sum-exp would show in the gradients."""
+
 
 class Saved(NamedTuple):
     out: Value
@@ -27,7 +30,7 @@ class Rows(NamedTuple):
     delta: Value
     """The softmax-weighted mean of the gradients of a row's probabilities."""
     peak: Value
-    """None unless the statistics are recomputed, because one fp32 number is too coarse to hold them."""
+    """None unless the saved log-sum-exp may be too coarse, so that the statistics are recomputed."""
 
 
 class KeyGradients(NamedTuple):
@@ -73,15 +76,17 @@ def backward_query(inputs, saved, grad_out, rows, grad_query, scoring, score_gra
     b, h, tile = locate(order, True)
     queries, row = held_lanes(walk.held, b, h, tile)
     line = open_line(walk, b, h, row)
+    log2_mass = tl.load(tiles.addresses(saved.lse_log2, queries), queries.live, other=0.0).to(dtype)
     if rows.peak is None:
-        log2_mass = tl.load(tiles.addresses(saved.lse_log2, queries), queries.live, other=0.0)
-        empty = log2_mass == MASKED
         peak: tl.constexpr = None
     else:
-        softmax, _ = attend(inputs, scoring, walk, line, queries, h // inputs.group, 0, line.steps, weighs=False)
-        log2_mass, empty = tl.log2(softmax.mass), softmax.mass == 0
-        tl.store(tiles.addresses(rows.peak, queries), finite_or_zero(softmax.peak), queries.live)
-        peak = finite_or_zero(softmax.peak)[:, None]
+        peak = tl.zeros_like(log2_mass)
+        if tl.max(tl.abs(log2_mass)) >= (0.0 if dtype == tl.float64 else _COARSE):
+            softmax, _ = attend(inputs, scoring, walk, line, queries, h // inputs.group, 0, line.steps, weighs=False)
+            log2_mass, peak = tl.log2(softmax.mass), finite_or_zero(softmax.peak)
+        tl.store(tiles.addresses(rows.peak, queries), peak, queries.live)
+        peak = peak[:, None]
+    empty = log2_mass == MASKED
     query, upstream = tiles.load(inputs.query, queries), tiles.load(grad_out, queries)
     log2_mass = tl.where(empty, 0.0, log2_mass)
     delta = tl.where(empty, 0.0, _delta(saved, queries, upstream, dtype))

@@ -42,7 +42,7 @@ class Softmax(NamedTuple):
 
 @triton.jit
 def attend(inputs, scoring, walk, line, queries, kv_head, first, last, weighs: tl.constexpr = True):
-    """The softmax of some queries over steps `first` to `last` of a line, and a status. Only if it `weighs` is V read."""
+    """The softmax of some queries over steps `first` to `last` of a line, and a status. V is read if it `weighs`."""
     dtype: tl.constexpr = tiles.dtype_named(scoring.dtype)
     rows: tl.constexpr = queries.index.shape[0]
     query = tiles.load(inputs.query, queries)

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 
 import torch
 
 from flexind.templates.entry import triton_launch, view
 from flexind.templates.launch import Launch, Recipe
-from flexind.templates.mods.program import Mod
+from flexind.templates.mods.program import Mod, in_order
 from flexind.templates.mods.triton import bind
 from flexind.templates.portable import arguments, backward_kernel, forward_kernel
 from flexind.templates.portable.backward_kernel import KeyGradients, Rows, Saved
@@ -66,8 +67,18 @@ def _row_scratch(problem: Problem) -> Rows:
     def scratch(name: str) -> Tensor:
         return Tensor.contiguous(name, arguments.score_dtype(problem), (problem.batch, problem.heads, problem.q_len))
 
-    recomputed = problem.query.dtype == torch.float64
+    recomputed = problem.query.dtype == torch.float64 or _may_be_huge(problem.score_mod)
     return Rows(scratch("row_log2_mass"), scratch("row_delta"), scratch("row_peak") if recomputed else None)
+
+
+def _may_be_huge(mod: Mod | None) -> bool:
+    """Whether a whole row may be pushed to something like -1e9, as masks that are written as biases do to padding."""
+    floats = (node for node in in_order(mod.roots if mod else ()) if node.dtype.is_floating_point)
+    return any(
+        (node.op == "constant" and 1e3 <= abs(node.value) < math.inf)
+        or (node.op == "load" and node.depends_on & {"q", "kv"})
+        for node in floats
+    )
 
 
 def _bound_gradient(problem: Problem, mod: Mod | None) -> object:

@@ -1,0 +1,62 @@
+"""Compiles the portable and decoding templates for GPUs that are not here, and holds them to their shared memory.
+
+python test/cross_compile.py                    # every target and head dim, in bf16
+python test/cross_compile.py gfx942:512:float32 # target[:head dim[:dtype[:dtype of keys and values]]]
+"""
+
+import sys
+
+import torch
+from raw_calls import RawCall
+from torch.nn.attention.flex_attention import create_block_mask
+
+from flexind.fallbacks import cross_compile
+from flexind.templates import decode, portable
+from flexind.templates.device import Device, Vendor
+
+DEVICES = {
+    device.arch: device
+    for device in (
+        Device(Vendor.NVIDIA, "sm_80", 108, 163 << 10),
+        Device(Vendor.NVIDIA, "sm_86", 84, 99 << 10),
+        Device(Vendor.NVIDIA, "sm_89", 128, 99 << 10),
+        Device(Vendor.NVIDIA, "sm_90", 132, 227 << 10),
+        Device(Vendor.NVIDIA, "sm_100", 148, 227 << 10),
+        Device(Vendor.NVIDIA, "sm_120", 170, 99 << 10),
+        Device(Vendor.AMD, "gfx90a", 104, 64 << 10, 64),
+        Device(Vendor.AMD, "gfx942", 304, 64 << 10, 64),
+        Device(Vendor.AMD, "gfx950", 256, 160 << 10, 64),
+        Device(Vendor.AMD, "gfx1100", 48, 64 << 10, 32),
+    )
+}
+
+
+def launches(device, head_dim, dtype, kv_dtype):
+    def call(q_len):
+        query = torch.empty(2, 4, q_len, head_dim, dtype=dtype, device="meta")
+        key = torch.empty(2, 2, 1000, head_dim, dtype=kv_dtype, device="meta")
+        mask = create_block_mask(lambda b, h, q, kv: q + 500 * b >= kv, 2, None, q_len, 1000, "cpu")
+        return RawCall(device, query, key, key, mask)
+
+    training = call(1000)
+    recipes = portable.forward(training.forward()), portable.backward(training.backward())
+    return [launch for recipe in (*recipes, decode.forward(call(1).forward())) for launch in recipe.launches]
+
+
+def check(arch, head_dim="128", dtype="bfloat16", kv_dtype=None):
+    device = DEVICES[arch]
+    needs = {
+        launch.kernel.name.removeprefix("flexind_"): cross_compile(launch, device).metadata.shared
+        for launch in launches(device, int(head_dim), getattr(torch, dtype), getattr(torch, kv_dtype or dtype))
+    }
+    fits = max(needs.values()) <= device.shared_bytes
+    sizes = ", ".join(f"{name} {size / 1024:.0f}" for name, size in needs.items() if size > 4096)
+    print(
+        f"{arch} {head_dim} {kv_dtype or dtype}: {'fits' if fits else 'EXCEEDS'} {device.shared_bytes >> 10} KB ({sizes})"
+    )
+    return fits
+
+
+if __name__ == "__main__":
+    cases = sys.argv[1:] or [f"{arch}:{head_dim}" for arch in DEVICES for head_dim in (64, 128, 256, 512)]
+    sys.exit(sum(not check(*case.split(":")) for case in cases))
