@@ -1,0 +1,59 @@
+"""The records that both kernels read, built from a problem."""
+
+from __future__ import annotations
+
+import sympy
+import torch
+
+from flexind.templates.hopper.queue import Queue
+from flexind.templates.hopper.scores import Scores
+from flexind.templates.launch import Descriptor, Pointer, Scalar
+from flexind.templates.mods.fold import exponent
+from flexind.templates.mods.program import INDICES
+from flexind.templates.mods.triton import bind, bind_nodes
+from flexind.templates.plan import Planned
+from flexind.templates.problem import Problem, Unsupported
+from flexind.templates.tensor import Size, Tensor
+from torch.utils._sympy.functions import Min
+
+_L2_SHARE = 0.4
+"""Each half of the cache keeps its own copy of what its multiprocessors read."""
+
+
+def check_dtypes(problem: Problem) -> None:
+    dtypes = {problem.query.dtype, problem.key.dtype, problem.value.dtype}
+    if dtypes not in ({torch.bfloat16}, {torch.float16}):
+        raise Unsupported(f"it takes bf16 or fp16 throughout, not {' and '.join(sorted(map(str, dtypes)))}")
+
+
+def descriptors(
+    problem: Problem, tensor: Tensor, rows: int, parts: tuple[int, ...], *, writes: bool = False
+) -> tuple[Descriptor, ...]:
+    vector = 16 // tensor.dtype.itemsize
+    strides = [stride for size, stride in zip(tensor.sizes[:3], tensor.strides, strict=False) if size != 1]
+    even = all(problem.sizes.known(sympy.Eq(sympy.Mod(stride, vector), 0)) for stride in strides)
+    if not (tensor.aligned and even and tensor.strides[3] == 1):
+        raise Unsupported(f"the rows of {tensor.name} are not contiguous, or do not begin at multiples of 16 bytes")
+    return tuple(Descriptor(tensor, (1, 1, rows, width), writes) for width in parts)
+
+
+def scores(problem: Problem, planned: Planned, *, reports_faults: bool) -> Scores:
+    folded = exponent(problem.score_mod, problem.scale, along="q" if planned.rule.holds_keys else "kv")
+    faulty = reports_faults and folded.values is not None and folded.values.fault is not None
+    return Scores(
+        plan=planned.plan,
+        rule=planned.rule,
+        factor=folded.factor,
+        varying=folded.values and bind(folded.values, problem.sizes, "score", fast=True),
+        linear=folded.linear and bind_nodes("linear_bias", INDICES, folded.linear, problem.sizes),
+        unbounded=folded.unbounded,
+        flags=Pointer(planned.flags, writes=True) if faulty else None,
+    )
+
+
+def queue(problem: Problem, planned: Planned, heads: Size, *, step_bytes: int, sharing: int) -> tuple[Queue, Size]:
+    """The queue, and the number of blocks that work through it."""
+    pairs = problem.batch * heads
+    cached_steps = int(problem.device.l2_bytes * _L2_SHARE) // step_bytes
+    jobs = Queue(Pointer(planned.flags, writes=True), *map(Scalar, (heads, pairs, cached_steps, sharing)))
+    return jobs, Min(pairs * planned.lines, problem.device.multiprocessors)

@@ -1,0 +1,166 @@
+"""The launches of a backward."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+
+from flexind.templates.entry import Value, triton_launch, view
+from flexind.templates.hopper import arguments, backward_kernel, rows
+from flexind.templates.hopper.backward_kernel import Inputs, Outputs, Piece
+from flexind.templates.hopper.config import ROWS, BackwardConfig, backward_config
+from flexind.templates.launch import Descriptor, Launch, Pointer, Recipe, Scalar
+from flexind.templates.mods.fold import on_products
+from flexind.templates.mods.triton import BoundMod, bind
+from flexind.templates.plan import Planned, Tiling, plan, varies
+from flexind.templates.problem import Backward, Problem, Unsupported
+from flexind.templates.tensor import Size, Tensor, ceil_div
+
+_KEYS = 2 * ROWS
+
+
+class _Scratch(NamedTuple):
+    statistics: Tensor
+    direct: Tensor
+    wide: Tensor
+    grad_key: Tensor
+    grad_value: Tensor
+    """With `grad_key`: the call's own, unless several jobs share a KV head."""
+
+
+def backward(call: Backward, config: BackwardConfig | None = None) -> Recipe:
+    problem = call.problem
+    arguments.check_dtypes(problem)
+    if problem.deterministic:
+        raise Unsupported("it adds up dQ in no fixed order")
+    config = config or backward_config(problem, varies(problem, "h", holds_keys=True))
+    planned = plan(problem, Tiling(_KEYS, config.queries, holds_keys=True))
+    sharers = problem.group // config.heads_per_job
+    scratch = _scratch(call, config, sharers)
+    launches = [planned.launch, _prepare(call, config, scratch), _main(call, config, planned, scratch)]
+    launches.append(_round(call, config, scratch))
+    if sharers > 1:
+        launches.append(_sum_groups(call, scratch, sharers))
+    return Recipe("hopper", config, tuple(launches), (*planned.scratch, *(scratch if sharers > 1 else scratch[:3])))
+
+
+def _scratch(call: Backward, config: BackwardConfig, sharers: int) -> _Scratch:
+    problem = call.problem
+    steps = problem.batch * problem.heads * ceil_div(problem.q_len, config.queries)
+
+    def shares(grad: Tensor) -> Tensor:
+        sizes = (problem.batch, problem.kv_heads * sharers, *grad.sizes[2:])
+        return grad if sharers == 1 else Tensor.contiguous(f"{grad.name}_shares", grad.dtype, sizes)
+
+    return _Scratch(
+        Tensor.contiguous("statistics", torch.float32, (steps * 2 * config.queries,)),
+        Tensor.contiguous("direct", torch.int32, (steps,)),
+        Tensor.contiguous("wide_grad_query", torch.float32, problem.query.sizes),
+        shares(call.grad_key),
+        shares(call.grad_value),
+    )
+
+
+def _pieces(call: Backward, config: BackwardConfig, wide: Tensor) -> tuple[Piece, ...]:
+    """At least one for each consumer."""
+    pieces = []
+    for part, part_width in enumerate(config.qk_parts):
+        width = min(part_width, ROWS, sum(config.qk_parts) * config.queries // _KEYS)
+        for column in range(0, part_width, width):
+            for row in range(0, config.queries, ROWS):
+                targets = (
+                    arguments.descriptors(call.problem, target, ROWS, (width,), writes=True)[0]
+                    for target in (wide, call.grad_query)
+                )
+                pieces.append(Piece(row, part, column, *targets))
+    return tuple(pieces)
+
+
+def _score_grad(call: Backward) -> BoundMod | None:
+    mod = call.score_grad and on_products(call.score_grad, call.problem.scale)
+    if mod is None or (mod.result.op == "argument" and mod.result.value == "grad" and not mod.scatters):
+        return None
+    return bind(mod, call.problem.sizes, "grad", fast=True)
+
+
+def _main(call: Backward, config: BackwardConfig, planned: Planned, scratch: _Scratch) -> Launch:
+    problem = call.problem
+    step_bytes = config.heads_per_job * config.queries * (6 * problem.qk_dim + 2 * problem.v_dim)
+    jobs, blocks = arguments.queue(problem, planned, scratch.grad_key.sizes[1], step_bytes=step_bytes, sharing=1)
+    tree = {
+        "inputs": Inputs(
+            arguments.descriptors(problem, problem.query, config.queries, config.qk_parts),
+            arguments.descriptors(problem, problem.key, _KEYS, config.qk_parts),
+            arguments.descriptors(problem, problem.value, _KEYS, config.v_parts),
+            arguments.descriptors(problem, call.grad_out, config.queries, config.v_parts),
+            Descriptor(scratch.statistics, (config.queries,)),
+            Pointer(scratch.direct),
+            problem.group,
+        ),
+        "outputs": Outputs(
+            _pieces(call, config, scratch.wide),
+            arguments.descriptors(problem, scratch.grad_key, ROWS, config.qk_parts, writes=True),
+            arguments.descriptors(problem, scratch.grad_value, ROWS, config.v_parts, writes=True),
+            float(problem.scale),
+        ),
+        "jobs": jobs,
+        "scores": arguments.scores(problem, planned, reports_faults=False),
+        "score_grad": _score_grad(call),
+        "config": config,
+    }
+    body = backward_kernel.backward
+    return triton_launch("hopper_backward", body, tree, (blocks,), language="gluon", num_warps=4, maxnreg=168)
+
+
+def _matrix(problem: Problem, tensor: Tensor, *, writes: bool = False) -> rows.Matrix:
+    dim = int(tensor.sizes[3])
+    return rows.Matrix(view(tensor, problem.sizes, writes=writes), dim, 1 << (dim - 1).bit_length())
+
+
+def _pass(name: str, body: Any, tensor: Tensor, step: int, tree: dict[str, Value]) -> Launch:
+    """A launch with one program for every `step` rows of `tensor`."""
+    batch, heads, length = tensor.sizes[:3]
+    programs: Size = batch * heads * ceil_div(length, step)
+    return triton_launch(
+        name, body, {"steps": rows.Steps(Scalar(heads), Scalar(length), step), **tree}, (programs,), num_warps=8
+    )
+
+
+def _prepare(call: Backward, config: BackwardConfig, scratch: _Scratch) -> Launch:
+    problem, sparsity = call.problem, call.problem.sparsity
+    counts = tuple(view(listed.counts, problem.sizes) for listed in problem.block_lists(by_query=True))
+    blocks = (sparsity.q_block, sparsity.kv_block // _KEYS) if sparsity else (1, 1)
+    tree = {
+        "out": _matrix(problem, call.out),
+        "grad_out": _matrix(problem, call.grad_out),
+        "lse_log2": view(call.lse_log2, problem.sizes),
+        "grad_lse_log2": call.grad_lse_log2 and view(call.grad_lse_log2, problem.sizes),
+        "shares": rows.Shares(counts, *blocks, Scalar(ceil_div(problem.kv_len, _KEYS))),
+        "statistics": Pointer(scratch.statistics, writes=True),
+        "direct": Pointer(scratch.direct, writes=True),
+        "wide": _matrix(problem, scratch.wide, writes=True),
+        "grad_query": _matrix(problem, call.grad_query, writes=True),
+    }
+    return _pass("prepare_backward", rows.prepare, problem.query, config.queries, tree)
+
+
+def _round(call: Backward, config: BackwardConfig, scratch: _Scratch) -> Launch:
+    tree = {
+        "direct": Pointer(scratch.direct),
+        "wide": _matrix(call.problem, scratch.wide),
+        "grad_query": _matrix(call.problem, call.grad_query, writes=True),
+        "scale": float(call.problem.scale),
+    }
+    return _pass("round_query_gradient", rows.round_query_gradient, call.grad_query, config.queries, tree)
+
+
+def _sum_groups(call: Backward, scratch: _Scratch, sharers: int) -> Launch:
+    tree = {
+        "key_shares": _matrix(call.problem, scratch.grad_key),
+        "grad_key": _matrix(call.problem, call.grad_key, writes=True),
+        "value_shares": _matrix(call.problem, scratch.grad_value),
+        "grad_value": _matrix(call.problem, call.grad_value, writes=True),
+        "count": Scalar(sharers),
+    }
+    return _pass("sum_groups", rows.sum_groups, call.grad_key, 32, tree)

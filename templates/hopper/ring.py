@@ -1,0 +1,121 @@
+"""A ring of shared-memory slots between the loader warp and the consumer warpgroups.
+
+Both sides count the slots that they have passed, from the start of the kernel. A slot's `full` barrier completes when
+its bytes have landed, and its `empty` barrier when every consumer has released it. A note of a few integers travels
+with each slot, so that consumers never wait on global memory to learn what a slot holds.
+"""
+
+from typing import NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+
+from flexind.templates.entry import Value
+from flexind.templates.triton_compat import thread_barrier
+
+_NOTE = gl.constexpr(8)
+
+
+class Ring(NamedTuple):
+    full: Value
+    empty: Value
+    notes: Value
+    tiles: Value
+    """Whatever buffers the slots stand for."""
+
+
+@gluon.jit
+def make(tiles, stages: gl.constexpr, consumers: gl.constexpr):
+    full = gl.allocate_shared_memory(gl.int64, [stages, 1], mbarrier.MBarrierLayout())
+    empty = gl.allocate_shared_memory(gl.int64, [stages, 1], mbarrier.MBarrierLayout())
+    notes = gl.allocate_shared_memory(gl.int32, [stages, _NOTE], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+    for stage in gl.static_range(stages):
+        mbarrier.init(full.index(stage), count=1)
+        mbarrier.init(empty.index(stage), count=consumers)
+    return Ring(full, empty, notes, tiles)
+
+
+@gluon.jit
+def slot(ring, count):
+    return (count.to(gl.uint32) % ring.full.shape[0]).to(gl.int32)
+
+
+@gluon.jit
+def _phase(ring, count):
+    return (count.to(gl.uint32) // ring.full.shape[0] & 1).to(gl.int32)
+
+
+@gluon.jit
+def in_every_thread(size: gl.constexpr):
+    """0, 1, ... with the whole vector in each thread, so that `field` costs nothing."""
+    return gl.arange(0, size, gl.BlockedLayout([size], [32], [gl.num_warps()], [0]))
+
+
+@gluon.jit
+def field(vector, place: gl.constexpr):
+    return gl.sum(gl.where(in_every_thread(vector.shape[0]) == place, vector, 0), 0)
+
+
+@gluon.jit
+def claim(ring, count, nbytes: gl.constexpr, note=None):
+    """Waits for a free slot. Returns the barrier on which `nbytes` must then arrive."""
+    at = slot(ring, count)
+    mbarrier.wait(ring.empty.index(at), _phase(ring, count) ^ 1)
+    if note is not None:
+        places = in_every_thread(_NOTE)
+        vector = places * 0
+        for place in gl.static_range(len(note)):
+            vector = gl.where(places == place, note[place], vector)
+        ring.notes.index(at).store(vector)
+    if nbytes == 0:
+        mbarrier.arrive(ring.full.index(at))
+    else:
+        mbarrier.expect(ring.full.index(at), nbytes)
+    return ring.full.index(at)
+
+
+@gluon.jit
+def acquire(ring, count):
+    mbarrier.wait(ring.full.index(slot(ring, count)), _phase(ring, count))
+    return slot(ring, count)
+
+
+@gluon.jit
+def read_note(ring, count, fields: gl.constexpr):
+    vector = ring.notes.index(slot(ring, count)).load(in_every_thread(_NOTE).type.layout)
+    note = ()
+    for place in gl.static_range(fields):
+        note += (field(vector, place),)
+    return note
+
+
+@gluon.jit
+def release(ring, count):
+    thread_barrier()
+    release_if(ring, count, True)
+
+
+@gluon.jit
+def release_if(ring, count, when):
+    """One thread arrives for the warpgroup, so a barrier must lie between the last read and this."""
+    mbarrier.arrive(ring.empty.index(slot(ring, count)), pred=when)
+
+
+# Two warpgroups meet at a named barrier: one signals and goes on, the other waits. Triton takes ids from 0 up, one a
+# partition and two more.
+_FIRST_FREE_BARRIER = gl.constexpr(8)
+
+
+@gluon.jit
+def signal(barrier):
+    gl.inline_asm_elementwise(
+        "bar.arrive $1, 256; mov.b32 $0, 0;", "=r,r,~{memory}", [_FIRST_FREE_BARRIER + barrier], gl.int32, False, 1
+    )
+
+
+@gluon.jit
+def await_signal(barrier):
+    gl.inline_asm_elementwise(
+        "bar.sync $1, 256; mov.b32 $0, 0;", "=r,r,~{memory}", [_FIRST_FREE_BARRIER + barrier], gl.int32, False, 1
+    )

@@ -1,0 +1,104 @@
+"""From a tile of dot products to base-2 exponents: the score_mod, and the mask that the planner prepared."""
+
+from typing import NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from flexind.templates.entry import Value
+from flexind.templates.hopper import lanes, tiles
+from flexind.templates.hopper.tiles import ROWS
+from flexind.templates.plan import kernel as planner
+from flexind.templates.plan import words as bits
+from flexind.templates.plan.words import WORDS_PER_ROW
+
+
+class Scores(NamedTuple):
+    """A score's exponent is `times_factor(values) + offset`, where `modify` gives the values and the offset."""
+
+    plan: Value
+    rule: Value
+    factor: Value
+    varying: Value
+    """From a dot product to a value, or None."""
+    linear: Value
+    """The offset and the slope, a dot product's units to a column, of a bias that is linear along a row. Or None."""
+    unbounded: Value
+    flags: Value
+    """The second is raised where `varying` meets a bad index. None if it cannot."""
+
+
+class Place(NamedTuple):
+    b: Value
+    h: Value
+    row: Value
+    column: Value
+
+
+@gluon.jit
+def mask_words(scores, job, h, place, consumer: gl.constexpr):
+    """This consumer's words for the masked step at `place`."""
+    rows, word = lanes.grid(scores.rule.stepped.tile)
+    rows += consumer * ROWS
+    if place < scores.plan.capacity:
+        words = gl.load(planner.words_at(scores.plan, scores.rule, job.plan_line, place) + rows * WORDS_PER_ROW + word)
+    else:
+        step = gl.load(planner.step_at(scores.plan, job.plan_line, job.masked, place))
+        rows += job.line * scores.rule.held.tile
+        words, _ = bits.evaluate(scores.rule, job.b, h, job.plan_line, job.line, step, rows, word, False)
+    return words
+
+
+@gluon.jit
+def _query_and_key(rule, rows, columns):
+    rows = gl.minimum(rows, rule.held.length - 1)
+    return (columns, rows) if rule.holds_keys else (rows, columns)
+
+
+@gluon.jit
+def indices(rule, place, words):
+    """The query and the key of each score. Only a masked step can pass the end of its axis."""
+    layout: gl.constexpr = tiles.accumulator_layout(rule.stepped.tile)
+    rows = place.row + gl.arange(0, ROWS, gl.SliceLayout(1, layout))[:, None]
+    columns = place.column + gl.arange(0, rule.stepped.tile, gl.SliceLayout(0, layout))[None, :]
+    if words is not None:
+        columns = gl.minimum(columns, rule.stepped.length - 1)
+    return _query_and_key(rule, rows, columns)
+
+
+@gluon.jit
+def modify(scores, products, place, words):
+    """The values, and the offset of each row and thread."""
+    columns: gl.constexpr = products.shape[1]
+    rows, word = lanes.grid(columns)
+    values, offset = products, gl.zeros_like(rows + word).to(gl.float32)
+    if scores.linear is not None:
+        q, kv = _query_and_key(scores.rule, place.row + rows, place.column + 2 * word)
+        bias, slope = scores.linear.function(place.b, place.h, q, kv, scores.linear.captures)
+        offset, slope = gl.broadcast(bias, offset)[0], gl.broadcast(slope, offset)[0]
+        values += lanes.spread(slope, columns) * bits.column_of(lanes.registers(columns)).to(gl.float32)
+    if scores.varying is not None:
+        q, kv = indices(scores.rule, place, words)
+        values, fault = scores.varying.function(products, place.b, place.h, q, kv, scores.varying.captures)
+        values = gl.broadcast(values, products)[0]
+        if scores.flags is not None:
+            _report(scores, gl.broadcast(fault & lanes.kept(words, columns), products)[0], place)
+    return values, offset
+
+
+@gluon.jit
+def times_factor(scores, values):
+    if scores.unbounded:  # An explicit rounding mode keeps the product out of a fused multiply-add.
+        return gl.inline_asm_elementwise(
+            "mul.rn.f32 $0, $1, $2;", "=f,f,f", [values, scores.factor], gl.float32, True, 1
+        )
+    else:
+        return values * scores.factor
+
+
+@gluon.jit
+def _report(scores, faults, place):
+    """A later kernel asserts on the flag: a call to the assertion handler would serialise the products here."""
+    rows, _ = lanes.grid(faults.shape[1])
+    found = gl.max(lanes.by_thread(faults.to(gl.int32)), 2)
+    gl.store(scores.flags + 1 + found * 0, 1, (found > 0) & (place.row + rows < scores.rule.held.length))

@@ -1,0 +1,133 @@
+"""Tiles in shared memory and their products.
+
+Gluon's shapes are powers of two, so a tile is a tuple of parts that together cover the head dim: 96 is 64 + 32. A
+tensor likewise has one TMA descriptor a part.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma, warpgroup_mma
+
+from flexind.templates.triton_compat import tma_load, tma_store
+
+ROWS = gl.constexpr(64)
+"""What one warpgroup multiplies at a time."""
+
+
+@gluon.constexpr_function
+def accumulator_layout(columns):
+    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 16])
+
+
+@gluon.constexpr_function
+def operand_layout(columns):
+    """Of a left operand in registers, for a product with that many columns."""
+    return gl.DotOperandLayout(0, accumulator_layout(columns), 2)
+
+
+@gluon.constexpr_function
+def nbytes(descriptor_types):
+    return sum(part.block_type.nbytes for part in descriptor_types.types)
+
+
+@gluon.constexpr_function
+def first_column(descriptor_types, part):
+    return sum(earlier.block_type.shape[3] for earlier in descriptor_types.types[:part])
+
+
+@gluon.jit
+def allocate(descriptors, slots: gl.constexpr):
+    buffers = ()
+    for part in gl.static_range(len(descriptors)):
+        shape = gl.constexpr([slots] + descriptors[part].block_type.shape)  # noqa: RUF005
+        buffers += (gl.allocate_shared_memory(descriptors[part].dtype, shape, descriptors[part].layout),)
+    return buffers
+
+
+@gluon.jit
+def load(descriptors, buffers, slot, barrier, b, h, row):
+    for part in gl.static_range(len(descriptors)):
+        where = [b, h, row, first_column(descriptors.type, part)]
+        tma_load(descriptors[part], where, barrier, buffers[part].index(slot))
+
+
+@gluon.jit
+def at(buffers, slot):
+    tile = ()
+    for part in gl.static_range(len(buffers)):
+        tile += (buffers[part].index(slot).reshape([buffers[part].shape[3], buffers[part].shape[4]]),)
+    return tile
+
+
+@gluon.jit
+def rows_of(tile, consumer: gl.constexpr):
+    rows = ()
+    for part in gl.static_range(len(tile)):
+        rows += (tile[part].slice(consumer * ROWS, ROWS),)
+    return rows
+
+
+@gluon.jit
+def to_registers(tile, columns: gl.constexpr):
+    loaded = ()
+    for part in gl.static_range(len(tile)):
+        loaded += (tile[part].load(operand_layout(columns)),)
+    return loaded
+
+
+@gluon.jit
+def zeros(columns: gl.constexpr):
+    return gl.zeros([ROWS, columns], gl.float32, accumulator_layout(columns))
+
+
+@gluon.jit
+def zeros_like(descriptors):
+    tile = ()
+    for part in gl.static_range(len(descriptors)):
+        tile += (zeros(descriptors[part].block_type.shape[3]),)
+    return tile
+
+
+@gluon.jit
+def start_inner_products(left, right):
+    """Starts left @ right.T, as one group of the tensor cores' work for each part."""
+    products = zeros(right[0].shape[0])
+    for part in gl.static_range(len(left)):
+        products = warpgroup_mma(left[part], right[part].permute((1, 0)), products, use_acc=part > 0, is_async=True)
+    return products
+
+
+@gluon.jit
+def start_adding(totals, weights, tile):
+    """Starts totals + weights @ tile, as one group for each part."""
+    started = ()
+    for part in gl.static_range(len(tile)):
+        operand = gl.convert_layout(weights, operand_layout(tile[part].shape[1]), assert_trivial=True)
+        started += (warpgroup_mma(operand, tile[part], totals[part], is_async=True),)
+    return started
+
+
+@gluon.jit
+def times_rows(tile, factors):
+    scaled = ()
+    for part in gl.static_range(len(tile)):
+        column = gl.convert_layout(factors, gl.SliceLayout(1, tile[part].type.layout), assert_trivial=True)
+        scaled += (tile[part] * column[:, None],)
+    return scaled
+
+
+@gluon.jit
+def stage(buffer, values, pending: gl.constexpr = 0):
+    """Writes a buffer for TMA to read, once all but the last `pending` stores have left theirs."""
+    tma.store_wait(pending)
+    buffer.reshape(values.shape).store(values.to(buffer.dtype))
+    fence_async_shared()
+
+
+@gluon.jit
+def store(descriptors, buffers, tile, b, h, row):
+    """Parts take the buffers in turn."""
+    for part in gl.static_range(len(tile)):
+        buffer = buffers[part % len(buffers)]
+        stage(buffer, tile[part], len(buffers) - 1)
+        tma_store(descriptors[part], [b, h, row, first_column(descriptors.type, part)], buffer)

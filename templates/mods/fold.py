@@ -1,0 +1,124 @@
+"""Rewrites a score_mod so that a kernel spends the fewest instructions on each score.
+
+Here the argument "score" is the bare dot product, and a kernel wants the modified score in base 2.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+
+import torch
+
+from flexind.templates.mods.build import Term, argument, constant, rewrite, substitute
+from flexind.templates.mods.program import Mod, Node, Scatter, in_order
+
+LOG2_E = math.log2(math.e)
+_SCORE = argument("score", torch.float32)
+_ZERO = constant(0, torch.float32)
+
+
+@dataclass(frozen=True)
+class Exponent:
+    """The modified score in base 2: `factor * (values + slope * distance) + bias`."""
+
+    factor: float
+    """Positive, so the largest value is the largest score."""
+    values: Mod | None = None
+    """None for the dot product itself."""
+    linear: tuple[Node, Node] | None = None
+    """The bias at some point of a row, and the slope by which it goes on from there."""
+    unbounded: bool = False
+    """The values may be as large as a mask's -1e30. Fusing their product into a subtraction would then overflow."""
+
+
+def exponent(mod: Mod | None, scale: float, along: str) -> Exponent:
+    """`along` names the index that varies along a row of the kernel's tile."""
+    scaled = on_products(mod or Mod(_SCORE.node), scale)
+    inner, factor = _split_factor(Term(scaled.result))
+    if scaled.fault is None and (affine := _affine(Term(scaled.result))) and affine[0] > 0:
+        weight, bias = affine
+        if bias == _ZERO:
+            return Exponent(weight * LOG2_E)
+        slope = _slope(bias, along)
+        if slope is not None and slope.constant != 0:
+            return Exponent(weight * LOG2_E, linear=((bias * LOG2_E).node, (slope * (1 / weight)).node))
+    if inner.node.op == "tanh" and factor > 0:
+        return Exponent(factor * LOG2_E, replace(scaled, result=inner.node))
+    return Exponent(LOG2_E, scaled, unbounded=True)
+
+
+def on_products(mod: Mod, scale: float) -> Mod:
+    """The mod of the scaled dot product, with its chains of constant factors merged."""
+    roots = substitute(mod.roots, {_SCORE.node: (_SCORE * float(scale)).node})
+    merged = rewrite(roots, _merge_factors)
+    new = {old: merged[root] for old, root in zip(mod.roots, roots, strict=True)}
+    scatters = tuple(Scatter(s.target, tuple(new[index] for index in s.indices), new[s.value]) for s in mod.scatters)
+    return Mod(new[mod.result], mod.fault and new[mod.fault], scatters)
+
+
+def _split_factor(term: Term) -> tuple[Term, float]:
+    node = term.node
+    if node.op in ("mul", "div") and node.depends_on & {"score", "grad"} and node.args[1].op == "constant":
+        number = node.args[1].value
+        if 1e-12 < abs(number) < 1e12:
+            return Term(node.args[0]), number if node.op == "mul" else 1 / number
+    return term, 1.0
+
+
+def _merge_factors(node: Node) -> Node:
+    if node.dtype != torch.float32 or node.op not in ("mul", "div") or not node.depends_on & {"score", "grad"}:
+        return node
+    inner, outer = _split_factor(Term(node))
+    if inner.node != node:
+        inner, factor = _split_factor(inner)
+        return (inner * (factor * outer) if not math.isclose(factor * outer, 1, rel_tol=1e-7) else inner).node
+    if node.op == "div":
+        return node
+    (left, first), (right, second) = (_split_factor(Term(arg)) for arg in node.args)
+    return (left * right * (first * second)).node
+
+
+def _affine(term: Term) -> tuple[float, Term] | None:
+    """`weight` and `bias`, if the term is `weight * score + bias`."""
+    if "score" not in term.node.depends_on:
+        return 0.0, term
+    if term == _SCORE:
+        return 1.0, _ZERO
+    inner, factor = _split_factor(term)
+    if inner != term:
+        found = _affine(inner)
+        return found and (found[0] * factor, found[1] * factor)
+    if term.node.op in ("add", "sub"):
+        left, right = (_affine(Term(arg)) for arg in term.node.args)
+        sign = 1 if term.node.op == "add" else -1
+        return left and right and (left[0] + sign * right[0], left[1] + right[1] * sign)
+    return None
+
+
+def _slope(bias: Term, along: str) -> Term | None:
+    """The derivative by an index, if it is the same everywhere."""
+    slopes: dict[Node, Term] = {}
+    for node in in_order([bias.node]):
+        varying = [arg for arg in node.args if arg in slopes]
+        if along not in node.depends_on:
+            continue
+        if node.op == "argument":
+            slopes[node] = constant(1, torch.float32)
+        elif node.op == "cast" and _keeps_values(node.args[0].dtype, node.dtype):
+            slopes[node] = slopes[node.args[0]]
+        elif node.op in ("add", "sub"):
+            left, right = (slopes.get(arg, _ZERO) for arg in node.args)
+            slopes[node] = left + right if node.op == "add" else left - right
+        elif node.op == "mul" and len(varying) == 1 and node.dtype.is_floating_point:
+            other = node.args[1] if node.args[0] in slopes else node.args[0]
+            slopes[node] = slopes[varying[0]] * Term(other).to(torch.float32)
+        elif node.op == "div" and node.args[1] not in slopes:
+            slopes[node] = slopes[node.args[0]] / Term(node.args[1]).to(torch.float32)
+        else:
+            return None
+    return slopes.get(bias.node, _ZERO)
+
+
+def _keeps_values(source: torch.dtype, target: torch.dtype) -> bool:
+    return target in (torch.float32, torch.float64) or (source, target) == (torch.int32, torch.int64)

@@ -1,0 +1,114 @@
+"""Plans attention on the device: which tiles each line visits, in what order, and under which mask bits.
+
+The mask_mod is evaluated once for all the heads, batch entries and layers that share it, and attention kernels then
+spend about one instruction on a masked score, whatever the mask reads or computes.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import sympy
+import torch
+from torch.utils._sympy.functions import FloorDiv, Max, Min
+
+from flexind.templates.entry import triton_launch, view
+from flexind.templates.launch import Launch, Pointer, Scalar
+from flexind.templates.mods.ranges import Domain
+from flexind.templates.mods.rectangles import rectangle_tests
+from flexind.templates.mods.triton import BoundMod, bind, bind_nodes
+from flexind.templates.plan.kernel import RECORD, List, Plan, plan_line
+from flexind.templates.plan.words import WORDS_PER_ROW, Rule, Side
+from flexind.templates.problem import Problem
+from flexind.templates.tensor import Size, Tensor, ceil_div
+
+_LEAST_CAPACITY = 16
+_BIT_BYTES_PER_QUERY_HEAD = 128
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """A line holds `held` queries (or keys) and steps through the others `stepped` at a time."""
+
+    held: int
+    stepped: int
+    holds_keys: bool
+
+
+@dataclass(frozen=True)
+class Planned:
+    launch: Launch
+    scratch: tuple[Tensor, ...]
+    plan: Plan
+    rule: Rule
+    flags: Tensor
+    """Two int32 that the planner zeroes, for the kernel that follows the plan."""
+    lines: Size
+
+
+def varies(problem: Problem, index: str, *, holds_keys: bool) -> bool:
+    """Whether the mask differs along "b" or "h"."""
+    in_mod = problem.mask_mod is not None and index in problem.mask_mod.depends_on
+    return in_mod or problem.lists_vary("bh".index(index), by_query=not holds_keys)
+
+
+def plan(problem: Problem, tiling: Tiling) -> Planned:
+    """The stepped tile must divide the BlockMask's block."""
+    sparsity, holds_keys = problem.sparsity, tiling.holds_keys
+    sides = [(problem.q_len, sparsity and sparsity.q_block), (problem.kv_len, sparsity and sparsity.kv_block)]
+    (held_length, held_block), (stepped_length, stepped_block) = sides[::-1] if holds_keys else sides
+    held = Side(Scalar(held_length), tiling.held, held_block or tiling.held)
+    stepped = Side(Scalar(stepped_length), tiling.stepped, stepped_block or tiling.stepped)
+    spans = -(-(held.tile + held.block - math.gcd(held.tile, held.block)) // held.block)
+
+    by_batch, by_head = (varies(problem, index, holds_keys=holds_keys) for index in "bh")
+    heads = problem.heads if by_head else 1
+    lines, line_steps = ceil_div(held_length, held.tile), ceil_div(stepped_length, stepped.tile)
+    all_lines = (problem.batch if by_batch else 1) * heads * lines
+    # The bits may take a small share of what the inputs take, so that memory stays linear in the length.
+    sharers = (1 if by_batch else problem.batch) * (1 if by_head else problem.heads)
+    affordable = FloorDiv(sympy.sympify(sharers * _BIT_BYTES_PER_QUERY_HEAD), sympy.Integer(4 * WORDS_PER_ROW.value))
+    capacity = Min(line_steps, Max(_LEAST_CAPACITY, affordable)) if problem.mask_mod or sparsity or holds_keys else 1
+
+    def scratch(name: str, *sizes: Size, dtype: torch.dtype = torch.int32) -> Tensor:
+        return Tensor.contiguous(f"plan_{name}", dtype, (all_lines, *sizes))
+
+    records, steps = scratch("records", RECORD.value), scratch("steps", 2, line_steps)
+    words = scratch("words", capacity, held.tile, WORDS_PER_ROW.value)
+    states = scratch("states", spans, ceil_div(stepped_length, stepped.block), dtype=torch.int8) if sparsity else None
+    flags = Tensor.contiguous("plan_flags", torch.int32, (8,))
+    mask = problem.mask_mod and bind(problem.mask_mod, problem.sizes, "mask")
+
+    def records_for(*, writes: bool) -> tuple[Plan, Rule]:
+        numbers = (capacity, lines, line_steps, heads if by_batch else 0, int(by_head))
+        planned = Plan(*(Pointer(tensor, writes) for tensor in (records, steps, words)), *map(Scalar, numbers))
+        return planned, Rule(held, stepped, holds_keys, mask, states and Pointer(states, writes), spans)
+
+    padded_rows = 1 << (held.tile - 1).bit_length()
+    arguments = {
+        **dict(zip(("plan", "rule"), records_for(writes=True), strict=True)),
+        "bounds": _bounds(problem),
+        "lists": _lists(problem, holds_keys),
+        "heads": Scalar(heads),
+        "flags": Pointer(flags, writes=True),
+        "padded_rows": padded_rows,
+    }
+    options = {"num_warps": 16, "num_stages": 1, "debug": True, "sanitize_overflow": False}
+    launch = triton_launch("plan", plan_line, arguments, (all_lines,), shared=True, **options)
+    tensors = tuple(tensor for tensor in (records, steps, words, states, flags) if tensor is not None)
+    return Planned(launch, tensors, *records_for(writes=False), flags, lines)
+
+
+def _lists(problem: Problem, holds_keys: bool) -> tuple[List, ...]:
+    return tuple(
+        List(view(listed.counts, problem.sizes), view(listed.indices, problem.sizes), Scalar(listed.indices.sizes[3]))
+        for listed in problem.block_lists(by_query=not holds_keys)
+    )
+
+
+def _bounds(problem: Problem) -> BoundMod | None:
+    if problem.mask_mod is None:
+        return None
+    tests = rectangle_tests(problem.mask_mod, Domain.of(problem))
+    return bind_nodes("mask_bounds", tests.arguments, (tests.may_keep_any, tests.keeps_all), problem.sizes)

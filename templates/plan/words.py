@@ -1,0 +1,91 @@
+"""The mask of one tile as bits, ordered so that each thread of a matrix instruction finds its own in one word.
+
+A tile holds `held.tile` rows of one axis and `stepped.tile` columns of the other. A row has four words. Bit `i` of word
+`w` stands for column `8 * (i // 2) + 2 * w + i % 2`. These functions serve Triton and Gluon kernels alike.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from flexind.templates.entry import Value
+
+WORDS_PER_ROW = tl.constexpr(4)
+UNLISTED, PARTIAL, FULL = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
+
+
+class Side(NamedTuple):
+    """Queries or keys, cut into the kernel's tiles and the BlockMask's blocks."""
+
+    length: Value
+    tile: Value
+    block: Value
+
+
+class Rule(NamedTuple):
+    """What decides whether a score counts. A step's tile lies within one block; a line may span several."""
+
+    held: Value
+    stepped: Value
+    holds_keys: Value
+    mask: Value
+    states: Value
+    """(line, held block within the line, stepped block), as the planner finds them in the lists. None without lists."""
+    spans: Value
+    """The most blocks that one line meets."""
+
+
+@triton.jit
+def states_of(rule, plan_line, span):
+    blocks = (rule.stepped.length - 1) // rule.stepped.block + 1
+    return rule.states + (plan_line.to(tl.int64) * rule.spans + span) * blocks
+
+
+@triton.jit
+def column_of(bit):
+    """The column of a bit of word 0."""
+    return bit // 2 * 8 + bit % 2
+
+
+@triton.jit
+def _with_bit(words, faults, rule, b, h, rows, columns, bit):
+    columns = tl.minimum(columns + column_of(bit), rule.stepped.length - 1)
+    if rule.holds_keys:
+        keep, fault = rule.mask.function(b, h, columns, rows, rule.mask.captures)
+    else:
+        keep, fault = rule.mask.function(b, h, rows, columns, rule.mask.captures)
+    return words | tl.where(keep, 1 << bit, 0).to(tl.int32), faults | fault
+
+
+@triton.jit
+def evaluate(rule, b, h, plan_line, line, step, rows, word, unrolled: tl.constexpr):
+    """The words of a tile, and where the mask_mod met a bad index. `rows` is a column and `word` a row of a grid.
+
+    Columns past the end are masked, as are keys past the end. Queries past the end repeat the last one.
+    """
+    bits: tl.constexpr = rule.stepped.tile // WORDS_PER_ROW
+    columns = step * rule.stepped.tile + 2 * word
+    inside = tl.minimum(rows, rule.held.length - 1)
+    words = (rows + word) * 0
+    faults = words != 0
+    if rule.mask is None:
+        words -= 1
+    elif unrolled:
+        for bit in tl.static_range(bits):
+            words, faults = _with_bit(words, faults, rule, b, h, inside, columns, line * 0 + bit)
+    else:
+        # The run-time bound keeps LLVM from unrolling, and the pragma ptxas.
+        for bit in range(tl.minimum(bits, rule.stepped.length)):
+            tl.inline_asm_elementwise('.pragma "nounroll"; mov.b32 $0, 0;', "=r", [], tl.int32, False, 1)
+            words, faults = _with_bit(words, faults, rule, b, h, inside, columns, bit)
+    if rule.states is not None:
+        span = 0 if rule.spans == 1 else inside // rule.held.block - line * rule.held.tile // rule.held.block
+        state = tl.load(states_of(rule, plan_line, span) + step * rule.stepped.tile // rule.stepped.block)
+        words = tl.where(state == PARTIAL, words, tl.where(state == FULL, -1, 0))
+        faults &= state == PARTIAL
+    if rule.holds_keys:
+        words = tl.where(rows == inside, words, 0)
+    left = tl.minimum(tl.maximum(rule.stepped.length - columns, 0), rule.stepped.tile)
+    bits_inside = (left // 8 * 2 + tl.minimum(left % 8, 2)).to(tl.int64)
+    return words & ((1 << bits_inside) - 1).to(tl.int32), faults
