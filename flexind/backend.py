@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 import torch._inductor.config
+from torch._dynamo.symbolic_convert import InstructionTranslator
 
-from flexind import cpu_training
+from flexind import cpu_training, dtensor_calls
 from flexind.lowerings import compat, sdpa_calls
 from flexind.lowerings.graph_pass import HOOKS, AttentionPass
 from flexind.lowerings.options import Options
@@ -76,5 +77,13 @@ def _uses_flexind(compiler: object) -> bool:
     return isinstance(compiler, Backend)
 
 
+def _is_tracing_for_us() -> bool:
+    compiler = InstructionTranslator.current_tx().output.compiler_fn
+    while compiler is not None and not _uses_flexind(compiler):
+        compiler = getattr(compiler, "_torchdynamo_orig_backend", None) or getattr(compiler, "compiler_fn", None)
+    return compiler is not None
+
+
 backend = Backend()
-cpu_training.allow_for(_uses_flexind)
+cpu_training.allow_while(_is_tracing_for_us)
+dtensor_calls.intercept(_is_tracing_for_us)

@@ -61,11 +61,11 @@ def _check_covers(operands: Operands, problem: Problem, sizes: Sequence[Size], l
 
 
 def _transposed_lists(lists: Lists, lines: Size, columns: Size) -> Lists:
-    partial = inline(_transpose, *lists[:2], lines, columns)
-    return (*partial, *((None, None) if lists[2] is None else inline(_transpose, *lists[2:], lines, columns)))
+    partial = inline(transpose_list, *lists[:2], lines, columns)
+    return (*partial, *((None, None) if lists[2] is None else inline(transpose_list, *lists[2:], lines, columns)))
 
 
-def _transpose(counts: torch.Tensor, indices: torch.Tensor, lines: int, columns: int) -> tuple[torch.Tensor, ...]:
+def transpose_list(counts: torch.Tensor, indices: torch.Tensor, lines: int, columns: int) -> tuple[torch.Tensor, ...]:
     counts, indices = counts[..., :lines], indices[..., :lines, :]
     listed = torch.arange(indices.shape[-1], device=counts.device) < counts[..., None]
     # Entries that do not count go to one spare column.

@@ -21,7 +21,7 @@ from flexind.templates.problem import Problem, Sparsity, Unsupported
 from flexind.templates.tensor import Size, Tensor
 
 # flex_attention without a BlockMask passes one block of this size.
-_NO_MASK_BLOCK = 1 << 30
+NO_MASK_BLOCK = 1 << 30
 
 
 @dataclass(frozen=True)
@@ -98,7 +98,7 @@ def _describe(
 def _sparsity(operands: Operands, problem: Problem, block_mask: tuple, *, backward: bool) -> Sparsity | None:
     """Torch versions agree on the first ten entries of the operator's tuple, and on its last three."""
     q_block, kv_block = (int(operands.sizes.static(size, "the BlockMask's block size")) for size in block_mask[-3:-1])
-    if q_block == kv_block == _NO_MASK_BLOCK:
+    if q_block == kv_block == NO_MASK_BLOCK:
         return None
     by_key = None if block_mask[6] is None else block_mask[6:10]
     return sparsity_of(operands, problem, (q_block, kv_block), block_mask[2:6], by_key, backward=backward)
