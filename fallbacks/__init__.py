@@ -3,5 +3,6 @@
 from flexind.fallbacks.eager import BoundRecipe
 from flexind.fallbacks.jit import cross_compile
 from flexind.fallbacks.node import emit
+from flexind.fallbacks.package_inputs import check_package_inputs
 
-__all__ = ["BoundRecipe", "cross_compile", "emit"]
+__all__ = ["BoundRecipe", "check_package_inputs", "cross_compile", "emit"]

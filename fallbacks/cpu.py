@@ -29,9 +29,9 @@ class _Libraries(CppCodeCache):
     _get_uncompiled_header = CppPythonBindingsCodeCache._get_uncompiled_header
 
 
-def start(signature: Signature) -> Callable[[], Callable[..., None]]:
+def start(signature: Signature, compiler: AsyncCompile) -> Callable[[], Callable[..., None]]:
     """Starts the build. The result waits for it, and gives a function of addresses and numbers."""
-    submit = AsyncCompile.submit if get_compile_threads() > 1 else None
+    submit = compiler.submit if get_compile_threads() > 1 else None
     library = _Libraries.load_async(signature.kernel.source, submit_fn=submit)
 
     def finish() -> Callable[..., None]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 
 import torch
+from torch._inductor.async_compile import AsyncCompile
 
 from flexind.fallbacks import runtime
 from flexind.fallbacks.signature import Argument, Signature, arguments
@@ -18,7 +19,7 @@ class BoundRecipe:
     def __init__(self, recipe: Recipe, tensors: Mapping[str, torch.Tensor]) -> None:
         device = next(iter(tensors.values())).device
         self._arch = runtime.nvidia_arch(device)
-        pending = [runtime.start(Signature.of(launch), self._arch) for launch in recipe.launches]
+        pending = [runtime.start(Signature.of(launch), self._arch, AsyncCompile()) for launch in recipe.launches]
         self.tensors = {**tensors, **{tensor.name: allocate(tensor, device) for tensor in recipe.scratch}}
         self.launches = [self._bind(launch, finish()) for launch, finish in zip(recipe.launches, pending, strict=True)]
 

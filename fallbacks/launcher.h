@@ -132,7 +132,10 @@ static int32_t flexind_driver_failed(const flexind_kernel* kernel, const char* c
     if (status) return flexind_driver_failed(kernel, #call, status); \
   } while (0)
 
-static int32_t flexind_load(flexind_kernel* kernel, int32_t device) {
+static int32_t flexind_check_device(const flexind_kernel* kernel, int32_t device) {
+  pthread_once(&flexind_driver_once, flexind_open_driver);
+  if (flexind_driver.missing)
+    return flexind_fail(kernel, "needs an NVIDIA driver for CUDA 12 or later, and finds no %s", flexind_driver.missing);
   int major, minor, shared_bytes;
   FLEXIND_DRIVER(cuDeviceGetAttribute, &major, FLEXIND_DEVICE_MAJOR, device);
   FLEXIND_DRIVER(cuDeviceGetAttribute, &minor, FLEXIND_DEVICE_MINOR, device);
@@ -145,6 +148,21 @@ static int32_t flexind_load(flexind_kernel* kernel, int32_t device) {
   if (kernel->shared_bytes > shared_bytes)
     return flexind_fail(kernel, "compiled for sm_%d with %d bytes of shared memory, but GPU %d (sm_%d) has %d",
                         kernel->arch, kernel->shared_bytes, device, arch, shared_bytes);
+  return 0;
+}
+
+// A thread that has made no CUDA call yet, such as autograd's, has no context.
+static int32_t flexind_enter_context(const flexind_kernel* kernel, int32_t device) {
+  void* context = NULL;
+  FLEXIND_DRIVER(cuCtxGetCurrent, &context);
+  if (context) return 0;
+  FLEXIND_DRIVER(cuDevicePrimaryCtxRetain, &context, device);
+  FLEXIND_DRIVER(cuCtxSetCurrent, context);
+  return 0;
+}
+
+static int32_t flexind_load(flexind_kernel* kernel, int32_t device) {
+  if (flexind_check_device(kernel, device) || flexind_enter_context(kernel, device)) return 1;
   void *module, *function;
   FLEXIND_DRIVER(cuModuleLoadData, &module, kernel->cubin);
   FLEXIND_DRIVER(cuModuleGetFunction, &function, module, kernel->name);
@@ -158,21 +176,11 @@ static int32_t flexind_load(flexind_kernel* kernel, int32_t device) {
 
 // Makes the kernel launchable on this device from this thread.
 static int32_t flexind_prepare(flexind_kernel* kernel, int32_t device) {
-  pthread_once(&flexind_driver_once, flexind_open_driver);
-  if (flexind_driver.missing)
-    return flexind_fail(kernel, "needs an NVIDIA driver for CUDA 12 or later, and %s is missing", flexind_driver.missing);
   if (device < 0 || device >= FLEXIND_MAX_DEVICES)
     return flexind_fail(kernel, "GPU %d is not among the first %d", device, FLEXIND_MAX_DEVICES);
-  // A thread that has made no CUDA call yet, such as autograd's, has no context.
-  void* context = NULL;
-  FLEXIND_DRIVER(cuCtxGetCurrent, &context);
-  if (!context) {
-    FLEXIND_DRIVER(cuDevicePrimaryCtxRetain, &context, device);
-    FLEXIND_DRIVER(cuCtxSetCurrent, context);
-  }
-  if (__atomic_load_n(&kernel->functions[device], __ATOMIC_ACQUIRE)) return 0;
+  if (__atomic_load_n(&kernel->functions[device], __ATOMIC_ACQUIRE)) return flexind_enter_context(kernel, device);
   pthread_mutex_lock(&flexind_load_lock);
-  int32_t status = kernel->functions[device] ? 0 : flexind_load(kernel, device);
+  int32_t status = kernel->functions[device] ? flexind_enter_context(kernel, device) : flexind_load(kernel, device);
   pthread_mutex_unlock(&flexind_load_lock);
   return status;
 }

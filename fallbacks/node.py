@@ -11,8 +11,9 @@ from torch._inductor import ir
 from torch._inductor.lowering import empty_strided
 from torch._inductor.virtualized import V
 
-from flexind.fallbacks import python_wrapper
-from flexind.fallbacks.signature import Argument, Signature, arguments
+from flexind.fallbacks import cpp_wrapper, cuda, inductor_triton, python_wrapper, runtime, symbols
+from flexind.fallbacks.package_inputs import check_package_inputs
+from flexind.fallbacks.signature import Argument, Signature, Value, arguments
 from flexind.templates.launch import Launch, Recipe, Scalar
 from flexind.templates.tensor import Tensor
 
@@ -38,9 +39,17 @@ class LaunchNode(ir.ExternKernel):
 
     def codegen(self, wrapper: Any) -> None:
         values = [self._value(argument) for argument in arguments(self.launch)]
-        python_wrapper.write_call(wrapper, Signature.of(self.launch), values, self.get_device())
+        symbols.require_bound(wrapper, self.launch.kernel.name, [v for v in values if isinstance(v, sympy.Basic)])
+        signature, device = Signature.of(self.launch), self.get_device()
+        arch = runtime.nvidia_arch(device)
+        if not V.graph.cpp_wrapper:
+            python_wrapper.write_call(wrapper, signature, values, arch)
+        elif runtime.takes_addresses(signature.kernel, arch):
+            cpp_wrapper.write_call(wrapper, signature, values, arch)
+        else:
+            inductor_triton.write_call(wrapper, signature, values, device)
 
-    def _value(self, argument: Argument) -> python_wrapper.Value:
+    def _value(self, argument: Argument) -> Value:
         if isinstance(argument, Tensor):
             return self.tensors[argument.name]
         return argument if isinstance(argument, float) else V.graph.sizevars.simplify(sympy.sympify(argument))
@@ -51,6 +60,7 @@ def emit(recipe: Recipe, tensors: Mapping[str, ir.IRNode], device: torch.device)
 
     Each must be realised, with the frozen layout that the recipe was made for.
     """
+    check_package_inputs()
     scratch = {tensor.name: tensor for tensor in recipe.scratch}
     bound: dict[str, ir.IRNode] = {}
     for launch in recipe.launches:
@@ -63,6 +73,8 @@ def emit(recipe: Recipe, tensors: Mapping[str, ir.IRNode], device: torch.device)
             continue
         bound |= {name: _allocate(scratch[name], device) for name in fresh}
         LaunchNode(launch, bound, device, work)
+        if (arch := runtime.nvidia_arch(device)) is not None:
+            cuda.binary(Signature.of(launch), arch)  # Compiles while Inductor goes on with the graph.
 
 
 def _names(launch: Launch, *, only_written: bool = False) -> list[str]:

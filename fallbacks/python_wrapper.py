@@ -10,15 +10,10 @@ from torch._inductor import ir
 from torch._inductor.codegen.wrapper import PythonWrapperCodegen, pexpr
 
 from flexind.fallbacks import runtime
-from flexind.fallbacks.signature import Signature
-
-Value = ir.IRNode | sympy.Expr | float
+from flexind.fallbacks.signature import Signature, Value
 
 
-def write_call(
-    wrapper: PythonWrapperCodegen, signature: Signature, values: Sequence[Value], device: torch.device
-) -> None:
-    arch = runtime.nvidia_arch(device)
+def write_call(wrapper: PythonWrapperCodegen, signature: Signature, values: Sequence[Value], arch: int | None) -> None:
     definition = _definition(signature, arch)
     if definition not in wrapper.src_to_kernel:
         wrapper.src_to_kernel[definition] = f"{signature.kernel.name}_{wrapper.next_kernel_suffix()}"
@@ -45,5 +40,5 @@ def _definition(signature: Signature, arch: int | None) -> str:
     return (
         "flexind_runtime.load(flexind_runtime.Signature("
         f"flexind_runtime.Kernel({kernel.name!r}, {kernel.language!r}, {source}, {kernel.options!r}), (\n"
-        f"{slots})), arch={arch})"
+        f"{slots})), arch={arch}, compiler=async_compile)"
     )

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._inductor.async_compile import get_compile_threads
+from torch._inductor.async_compile import AsyncCompile, get_compile_threads
 from torch._inductor.codecache import LambdaFuture
 from torch._inductor.runtime.hints import DeviceProperties
 
@@ -30,16 +30,16 @@ def takes_addresses(kernel: Kernel, arch: int | None) -> bool:
     return kernel.language == "cpp" or arch is not None
 
 
-def start(signature: Signature, arch: int | None) -> Callable[[], Callable[..., None]]:
+def start(signature: Signature, arch: int | None, compiler: AsyncCompile) -> Callable[[], Callable[..., None]]:
     """Starts compiling. The result waits for that, so that a graph's kernels compile side by side."""
     if signature.kernel.language == "cpp":
-        return cpu.start(signature)
+        return cpu.start(signature, compiler)
     if arch is not None:
         return cuda.start(signature, arch)
     return lambda: jit.launcher(signature)
 
 
-def load(signature: Signature, arch: int | None) -> Any:
-    """A wrapper's global. Inductor replaces futures by their results, unless it has a single compile thread."""
-    finish = start(signature, arch)
+def load(signature: Signature, arch: int | None, compiler: AsyncCompile) -> Any:
+    """A wrapper's global. `compiler` replaces futures by their results, unless it has a single thread."""
+    finish = start(signature, arch, compiler)
     return LambdaFuture(finish) if get_compile_threads() > 1 else finish()

@@ -5,14 +5,18 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+import sympy
 import torch
+from torch._inductor import ir
 
 from flexind.templates.launch import Descriptor, Kernel, Launch, Parameter, Pointer, Scalar
 from flexind.templates.tensor import Size, Tensor
 
 Argument = Tensor | Size | float
+Value = ir.IRNode | sympy.Expr | float
+"""An argument in a graph."""
 
-_GRID_AXES = 3
+GRID_AXES = 3
 
 
 class Slot(NamedTuple):
@@ -36,7 +40,7 @@ class Signature:
     @property
     def words(self) -> tuple[torch.dtype | None, ...]:
         """The type of each of `arguments`. None is an address."""
-        words: list[torch.dtype | None] = [] if self.kernel.language == "cpp" else [torch.int64] * _GRID_AXES
+        words: list[torch.dtype | None] = [] if self.kernel.language == "cpp" else [torch.int64] * GRID_AXES
         for slot in self.slots:
             words += [slot.dtype] if slot.kind == "scalar" else [None, *[torch.int64] * (2 * len(slot.box))]
         return tuple(words)
@@ -53,7 +57,7 @@ def _slot(parameter: Parameter) -> Slot:
 
 def arguments(launch: Launch) -> list[Argument]:
     """The grid, if there is one, then the parameters. A descriptor is its tensor, its sizes and its strides."""
-    flat: list[Argument] = [] if launch.kernel.language == "cpp" else [*launch.grid, 1, 1, 1][:_GRID_AXES]
+    flat: list[Argument] = [] if launch.kernel.language == "cpp" else [*launch.grid, 1, 1, 1][:GRID_AXES]
     for parameter in launch.parameters:
         match parameter:
             case Pointer(tensor):

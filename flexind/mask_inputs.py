@@ -1,0 +1,139 @@
+"""A BlockMask as plain tensors, which is all that a package can take."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import types
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.export import Dim
+from torch.nn.attention.flex_attention import BlockMask
+from torch.overrides import TorchFunctionMode
+from torch.utils import _pytree as pytree
+
+_LISTS = ("kv_num_blocks", "kv_indices", "full_kv_num_blocks", "full_kv_indices")
+_BACKWARD_LISTS = ("q_num_blocks", "q_indices", "full_q_num_blocks", "full_q_indices")
+
+
+def block_mask_inputs(mask: BlockMask) -> tuple[torch.Tensor, ...]:
+    """What a package takes in place of a BlockMask, in this order:
+
+    1. kv_num_blocks and kv_indices, then full_kv_num_blocks and full_kv_indices if the mask has them;
+    2. an empty int32 tensor of shape (query length, key length, 0);
+    3. the tensors that mask_mod captures, in the order in which it first uses them.
+    """
+    return MaskInput(mask).tensors()
+
+
+class MaskInput:
+    def __init__(self, mask: BlockMask) -> None:
+        self._mask = mask
+        self._lists = {name: getattr(mask, name) for name in _LISTS if getattr(mask, name) is not None}
+        self._captures = _captures(mask)
+
+    def tensors(self) -> tuple[torch.Tensor, ...]:
+        lengths = self._mask.kv_indices.new_empty((*self._mask.seq_lengths, 0), dtype=torch.int32)
+        return (*self._lists.values(), lengths, *self._captures)
+
+    def examples(self, *, dynamic: bool) -> tuple[torch.Tensor, ...]:
+        """Copies, because export takes one tensor in two places for one input."""
+        tensors = [tensor.detach().clone(memory_format=torch.contiguous_format) for tensor in self.tensors()]
+        if dynamic:
+            # Export fixes every size of 1, and a short example has just one block.
+            for place, tensor in enumerate(tensors[: len(self._lists)]):
+                block_axes = 1 + place % 2
+                sizes = (*tensor.shape[:-block_axes], *(max(size, 2) for size in tensor.shape[-block_axes:]))
+                tensors[place] = tensor.expand(sizes).contiguous()
+        return tuple(tensors)
+
+    def dynamic_shapes(self) -> tuple[tuple[Dim, ...], ...]:
+        return tuple((Dim.AUTO,) * tensor.dim() for tensor in self.tensors())
+
+    @contextlib.contextmanager
+    def rebuilt(self, tensors: Sequence[torch.Tensor]) -> Iterator[BlockMask]:
+        """The mask of these tensors. Meanwhile its mask_mod reads them in place of the example's captures."""
+        lengths, *captures = tensors[len(self._lists) :]
+        lists = dict.fromkeys(_LISTS + _BACKWARD_LISTS) | dict(zip(self._lists, tensors, strict=False))
+        mask_mod = self._mask.mask_mod
+        with contextlib.ExitStack() as undo:
+            swap = _Swap(dict(zip(map(id, self._captures), captures, strict=True)), undo)
+            swap.visit(mask_mod)
+            if missed := [tuple(tensor.shape) for tensor in self._captures if id(tensor) not in swap.replaced]:
+                raise ValueError(
+                    f"the mask_mod uses a tensor of shape {missed[0]} that cannot become an input of the package. "
+                    "Let it reach the tensor through a closure, a default, a global, a partial or an attribute"
+                )
+            yield BlockMask(tuple(lengths.shape[:2]), **lists, BLOCK_SIZE=self._mask.BLOCK_SIZE, mask_mod=mask_mod)
+
+
+class _Uses(TorchFunctionMode):
+    """Notes the tensors that operations read and that none of them made."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.seen: dict[int, torch.Tensor] = {}
+        self.captures: list[torch.Tensor] = []
+
+    def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.captures += self._unseen((args, kwargs))
+        result = function(*args, **(kwargs or {}))
+        self._unseen(result)
+        return result
+
+    def _unseen(self, tree: Any) -> list[torch.Tensor]:
+        tensors = (leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, torch.Tensor))
+        unseen = {id(tensor): tensor for tensor in tensors if id(tensor) not in self.seen}
+        self.seen |= unseen
+        return list(unseen.values())
+
+
+def _captures(mask: BlockMask) -> list[torch.Tensor]:
+    with _Uses() as uses, torch.no_grad():
+        mask.mask_mod(*torch.zeros(4, dtype=torch.int32, device=mask.kv_indices.device).unbind())
+    return uses.captures
+
+
+class _Swap:
+    """Replaces tensors wherever a function can reach them, until `undo` closes."""
+
+    def __init__(self, replacements: Mapping[int, torch.Tensor], undo: contextlib.ExitStack) -> None:
+        self._replacements, self._undo = replacements, undo
+        self._visited: set[int] = set()
+        self.replaced: set[int] = set()
+
+    def visit(self, holder: Any) -> None:
+        if id(holder) in self._visited or isinstance(holder, type | types.ModuleType | torch.Tensor):
+            return
+        self._visited.add(id(holder))
+        for value, store in list(_places(holder)):
+            leaves, structure = pytree.tree_flatten(value)
+            if found := self._replacements.keys() & map(id, leaves):
+                self.replaced |= found
+                store(structure.unflatten(self._replacements.get(id(leaf), leaf) for leaf in leaves))
+                self._undo.callback(store, value)
+            for leaf in leaves:
+                self.visit(leaf)
+
+
+def _places(holder: Any) -> Iterator[tuple[Any, Callable[[Any], None]]]:
+    """Each value that `holder` refers to, with a function that stores another there."""
+
+    def attribute(owner: Any, name: str) -> tuple[Any, Callable[[Any], None]]:
+        return getattr(owner, name), functools.partial(setattr, owner, name)
+
+    def item(table: dict[str, Any], name: str) -> tuple[Any, Callable[[Any], None]]:
+        return table[name], functools.partial(table.__setitem__, name)
+
+    if isinstance(holder, types.FunctionType):
+        yield from (attribute(cell, "cell_contents") for cell in holder.__closure__ or () if cell != types.CellType())
+        yield from (attribute(holder, name) for name in ("__defaults__", "__kwdefaults__"))
+        yield from (item(holder.__globals__, name) for name in holder.__code__.co_names if name in holder.__globals__)
+    elif isinstance(holder, types.MethodType):
+        yield from (attribute(holder, name) for name in ("__self__", "__func__"))
+    elif isinstance(holder, functools.partial):
+        yield (holder.func, holder.args, holder.keywords, vars(holder)), holder.__setstate__  # type: ignore[attr-defined]
+    elif hasattr(holder, "__dict__"):
+        yield from (item(vars(holder), name) for name in vars(holder))
