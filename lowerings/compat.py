@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.attention.flex_attention
 import torch.nn.attention.varlen
 
 aten = torch.ops.aten
@@ -35,6 +36,15 @@ def varlen_out_operators() -> tuple[Any, ...]:
     """The operator behind varlen_attn_out, which 2.11 lacks."""
     operator = getattr(torch.ops.torch_attn, "_varlen_attn_out", None)
     return () if operator is None else (operator, operator.default)
+
+
+def add_dq_write_order(block_mask: Any, descending: bool) -> None:
+    """Sets the fields that FlashAttention's deterministic backward reads, which a BlockMask of 2.11 lacks."""
+    compute = getattr(torch.nn.attention.flex_attention, "_compute_dq_write_order_from_block_mask", None)
+    if compute is None:
+        raise ValueError(f"compute_dq_write_order needs a newer torch than {torch.__version__}")
+    block_mask.dq_write_order, block_mask.dq_write_order_full = compute(block_mask, dq_kv_order=descending)
+    block_mask.dq_kv_order_spt = descending
 
 
 def custom_passes(setting: Any) -> tuple[Callable[..., None], ...]:

@@ -6,6 +6,7 @@ import importlib
 import importlib.util
 from typing import Literal
 
+from flexind.templates.block_mask.request import Request
 from flexind.templates.device import Device, Vendor
 from flexind.templates.launch import Recipe
 from flexind.templates.problem import Backward, Forward, Unsupported
@@ -25,6 +26,13 @@ def select(call: Forward | Backward, template: Template = "auto") -> Recipe:
         except Unsupported as reason:
             reasons.append(f"{name} template: {reason}")
     raise Unsupported("; ".join(reasons))
+
+
+def select_block_mask(request: Request, device: Device, template: Template = "auto") -> Recipe:
+    """Block lists are built in C++ beside the CPU template, and in Triton beside all others."""
+    in_cpp = device.vendor is Vendor.CPU and template in ("auto", "cpu")
+    _check_runnable("cpu" if in_cpp else "portable", device)
+    return importlib.import_module(f"flexind.templates.block_mask.{'cpu' if in_cpp else 'gpu'}").recipe(request)
 
 
 def _candidates(device: Device) -> list[str]:

@@ -37,9 +37,15 @@ def mask_mod(graph: fx.GraphModule, captures: Sequence[Capture], domain: Domain)
     """None if it keeps every score."""
     scope = Scope(domain.sizes)
     outputs = Translator("mask_mod", scope, rounds=True).run(graph, _inputs(_indices(), captures))
-    keep = _single(outputs[0], "mask_mod").to(torch.bool)
-    mod = simplify(Mod(keep.node, _mask_fault(keep, scope, domain).node), domain)
+    mod = _mask(_single(outputs[0], "mask_mod").to(torch.bool), scope, domain)
     return None if mod == Mod(constant(True, torch.bool).node) else mod
+
+
+def dense_mask(graph: fx.GraphModule, captures: Sequence[Capture], domain: Domain) -> Mod:
+    """From a graph that takes only captures, and returns the whole (batch, heads, q_len, kv_len) mask."""
+    scope = Scope(domain.sizes)
+    outputs = Translator("mask_mod", scope, rounds=True).run(graph, _inputs([], captures))
+    return _mask(outputs[0].at(tuple(_indices())), scope, domain)
 
 
 def score_grad(
@@ -90,14 +96,12 @@ def _any(terms: Iterable[Term]) -> Term:
     return functools.reduce(operator.or_, terms, constant(False, torch.bool))
 
 
-def _mask_fault(keep: Term, scope: Scope, domain: Domain) -> Term:
+def _mask(keep: Term, scope: Scope, domain: Domain) -> Mod:
     """A lane that a sound part of the mask drops is masked whatever the other parts read, so it has no fault."""
-    tests = simplify_nodes([fault.node for fault in scope.faults.values()], domain)
-    doubtful = {index for index, test in zip(scope.faults, tests, strict=True) if Term(test).constant is not False}
-    sound = (Term(part) for part in _conjuncts(keep.node) if doubtful.isdisjoint(in_order([part])))
-    return functools.reduce(
-        operator.and_, sound, _any(scope.faults[index] for index in scope.faults if index in doubtful)
-    )
+    tests = zip(scope.faults, simplify_nodes([fault.node for fault in scope.faults.values()], domain), strict=True)
+    doubtful = {index: Term(test) for index, test in tests if Term(test).constant is not False}
+    sound = (Term(part) for part in _conjuncts(keep.node) if doubtful.keys().isdisjoint(in_order([part])))
+    return simplify(Mod(keep.node, functools.reduce(operator.and_, sound, _any(doubtful.values())).node), domain)
 
 
 def _conjuncts(node: Node) -> list[Node]:

@@ -260,6 +260,7 @@ STRUCTURE: dict[str, Callable[..., Any]] = {
     "full": lambda step, shape, value, **_: _filled(step, value),
     "scalar_tensor": lambda step, value, **_: _filled(step, value),
     "iota": _iota,
+    "positions": lambda step, *_: Array.of(step.shape, lambda index: index[0]),
     "sum": _sum,
     "mean": _mean,
     "prod": _reduction(operator.mul, 1),

@@ -81,7 +81,7 @@ class Translator:
         name = ALIASES.get(name, name)
         from_sizes = name.startswith("sym_") or not any(isinstance(arg, Array) for arg in args)
         if isinstance(traced, (*_SYMBOLIC, int, float)) and from_sizes:
-            return _expression(traced)
+            return expression(traced)
         if name in ("max", "min") and len(args) == 2 and isinstance(args[1], Array):
             name = {"max": "maximum", "min": "minimum"}[name]
         shape, dtype = _shape(traced), _dtype(traced)
@@ -148,13 +148,13 @@ class Translator:
         return replace(dense, entries=tuple(entries))
 
 
-def _expression(value: Any) -> Any:
+def expression(value: Any) -> Any:
     value = value.node.expr if isinstance(value, _SYMBOLIC) else value
     return int(value) if isinstance(value, sympy.Integer) else value
 
 
 def _shape(traced: Any) -> Shape:
-    return tuple(map(_expression, traced.shape)) if isinstance(traced, torch.Tensor) else ()
+    return tuple(map(expression, traced.shape)) if isinstance(traced, torch.Tensor) else ()
 
 
 def _dtype(traced: Any) -> torch.dtype:

@@ -1,0 +1,126 @@
+"""`create_block_mask` without the quadratic cost."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
+from torch._dynamo.exc import FailOnRecompileLimitHit, Unsupported
+from torch.nn.attention.flex_attention import BlockMask, _get_mod_type, _ModificationType, _vmap_for_bhqkv
+
+from flexind.backend import backend
+from flexind.lowerings import block_mask_operators as operators
+from flexind.lowerings import compat
+
+MaskMod = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
+Shape = tuple[int, int, int, int]
+
+# Up to this many scores, evaluating them all takes a small part of the seconds that a compilation would.
+_DIRECT_SCORES = {"cpu": 2**28, "gpu": 2**24}
+_PIECE_SCORES = {"cpu": 2**20, "gpu": 2**22}
+# Every mask of a program passes through one compiled function, for which Dynamo would allow eight.
+_COMPILED_MASKS = 256
+
+
+def create_block_mask(
+    mask_mod: MaskMod,
+    B: int | None,
+    H: int | None,
+    Q_LEN: int,
+    KV_LEN: int,
+    device: torch.device | str | int | None = None,
+    BLOCK_SIZE: int | tuple[int, int] = 128,
+    _compile: bool = False,
+    separate_full_blocks: bool = True,
+    compute_dq_write_order: bool = False,
+    dq_kv_order: bool = True,
+) -> BlockMask:
+    """The BlockMask that torch's function of this name returns, in memory proportional to the result.
+
+    It works in eager code, under torch.compile and in exported models, where the sizes may be dynamic.
+    An eager call compiles its kernels if the mask is large, or if `_compile` is set.
+    """
+    if _get_mod_type(mask_mod) != _ModificationType.MASK_MOD:
+        raise TypeError("create_block_mask needs a mask_mod(b, h, q_idx, kv_idx), and was given a score_mod")
+    shape = (1 if B is None else B, 1 if H is None else H, Q_LEN, KV_LEN)
+    blocks = _static(BLOCK_SIZE if isinstance(BLOCK_SIZE, (tuple, list)) else (BLOCK_SIZE, BLOCK_SIZE))
+    if len(blocks) != 2 or blocks[0] < 1 or blocks[1] < 1:
+        raise ValueError(f"BLOCK_SIZE must be a positive integer or a pair of them, not {BLOCK_SIZE}")
+    device = torch.device((torch.accelerator.current_accelerator() or "cpu") if device is None else device)
+    if torch.compiler.is_compiling():
+        lists = _traced_lists(mask_mod, shape, device, blocks, separate_full_blocks)
+    else:
+        lists = _eager_lists(mask_mod, shape, device, blocks, separate_full_blocks, compiled=_compile)
+    if not separate_full_blocks:
+        lists = [*lists[:2], None, None, *lists[4:6], None, None]
+    mask = BlockMask((Q_LEN, KV_LEN), *lists, BLOCK_SIZE=blocks, mask_mod=mask_mod)
+    if compute_dq_write_order:
+        compat.add_dq_write_order(mask, dq_kv_order)
+    return mask
+
+
+def _static(numbers: Sequence[int]) -> tuple[int, ...]:
+    """Under `dynamic=True`, Dynamo would make symbols of them."""
+    return tuple([operator.index(number) for number in numbers])
+
+
+def _dense(mask_mod: MaskMod, indices: list[torch.Tensor]) -> torch.Tensor:
+    with TransformGetItemToIndex():
+        keep = _vmap_for_bhqkv(mask_mod, prefix=())(*indices)
+    if keep.dtype != torch.bool or keep.dim() != 4:
+        raise TypeError(f"a mask_mod must return one torch.bool, not a {keep.dim() - 4}-d tensor of {keep.dtype}")
+    return keep
+
+
+def _traced_lists(
+    mask_mod: MaskMod, shape: Shape, device: torch.device, blocks: tuple[int, ...], separate_full: bool
+) -> list[Any]:
+    keep = _dense(mask_mod, [torch.ops.flexind.positions(length, device) for length in shape])
+    return torch.ops.flexind.block_lists(keep, *_static(blocks), separate_full, [])
+
+
+@functools.cache
+def _compiled_lists() -> Callable[..., list[Any]]:
+    compiled = torch.compile(_traced_lists, backend=backend, dynamic=True, fullgraph=True)
+    return torch._dynamo.config.patch(recompile_limit=_COMPILED_MASKS)(compiled)
+
+
+@torch.no_grad()
+def _eager_lists(
+    mask_mod: MaskMod, shape: Shape, device: torch.device, blocks: tuple[int, ...], separate_full: bool, compiled: bool
+) -> list[Any]:
+    if min(shape) < 0:
+        raise ValueError(f"B, H, Q_LEN and KV_LEN must not be negative, and are {shape}")
+    kind = "cpu" if device.type == "cpu" else "gpu"
+    if (compiled or math.prod(shape) > _DIRECT_SCORES[kind]) and device.type in ("cpu", "cuda", "xpu"):
+        try:
+            return _compiled_lists()(mask_mod, shape, device, blocks, separate_full)
+        except (Unsupported, FailOnRecompileLimitHit):
+            pass  # Torch's function takes mask_mods that Dynamo cannot trace, so this one must too.
+    return operators.lists_of(*_extremes_by_pieces(mask_mod, shape, device, blocks, _PIECE_SCORES[kind]), separate_full)
+
+
+def _extremes_by_pieces(
+    mask_mod: MaskMod, shape: Shape, device: torch.device, blocks: tuple[int, ...], scores: int
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """`block_extremes` of the whole mask, from pieces of about so many scores."""
+    units = (1, 1, *blocks)
+    counts = [-(-length // unit) for length, unit in zip(shape, units, strict=True)]
+    keeps_any, keeps_all = torch.empty((2, *counts), dtype=torch.bool, device=device)
+    indices = [torch.arange(length, device=device) for length in shape]
+    cuts, room = [], scores // math.prod(blocks)
+    for count in reversed(counts):
+        step = max(min(count, room), 1)
+        cuts.insert(0, [slice(start, start + step) for start in range(0, count, step)])
+        room //= step
+    for piece in itertools.product(*cuts):
+        parts = zip(indices, piece, units, strict=True)
+        keep = _dense(mask_mod, [index[cut.start * unit : cut.stop * unit] for index, cut, unit in parts])
+        keeps_any[piece], keeps_all[piece] = operators.block_extremes(keep, *blocks)
+    return keeps_any, keeps_all

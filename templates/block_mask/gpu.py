@@ -1,0 +1,60 @@
+"""The launches that build block lists on any GPU, or in Triton's interpreter."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import triton
+from torch.utils._sympy.functions import Max
+
+from flexind.templates.block_mask import kernels
+from flexind.templates.block_mask.request import Request, Side
+from flexind.templates.entry import triton_launch
+from flexind.templates.launch import Launch, Pointer, Recipe, Scalar
+from flexind.templates.mods.triton import bind
+from flexind.templates.tensor import Size, ceil_div
+from flexind.templates.triton_compat import mend_interpreter
+
+_QUERY_TILE, _KEY_TILE = 32, 128
+_CLASSIFIED_AT_ONCE, _LISTED_AT_ONCE = 32, 256
+
+
+def recipe(request: Request, *, shared: bool = False) -> Recipe:
+    """`shared` is that of the launches, for lists that are scratch themselves."""
+    mend_interpreter()
+    sizes, sets, heads = request.domain.sizes, request.domain.batch * request.domain.heads, request.domain.heads
+    axes = {"queries": _axis(request.queries, _QUERY_TILE), "keys": _axis(request.keys, _KEY_TILE)}
+    rows, columns = sets * request.queries.blocks, sets * request.keys.blocks
+    verdict, summaries = request.analyse()
+    launches: list[Launch] = []
+
+    def launch(name: str, programs: Size, tree: dict[str, Any], **options: int | bool) -> None:
+        body = getattr(kernels, name)
+        launches.append(triton_launch(f"mask_{name}", body, tree, (programs,), shared=shared, **options))
+
+    if summaries:
+        blocks = Max(request.queries.blocks, request.keys.blocks)
+        described = tuple(
+            kernels.Summary(
+                _axis(each.side, _KEY_TILE), bind(each.term, sizes, "mask"), each.greatest, Pointer(each.values, True)
+            )
+            for each in summaries
+        )
+        tree = {"summaries": described, "heads": Scalar(heads), "blocks": Scalar(blocks)}
+        launch("summarise", sets * blocks, tree, num_warps=1)
+
+    mods = {"mask": bind(request.mask, sizes, "mask"), "verdict": bind(verdict, sizes, "mask")}
+    tree = {**mods, **axes, "heads": Scalar(heads), "kinds": Pointer(request.kinds, True), "width": _CLASSIFIED_AT_ONCE}
+    programs = rows * ceil_div(request.keys.blocks, _CLASSIFIED_AT_ONCE)
+    launch("classify", programs, tree, num_warps=2, debug=request.mask.fault is not None, sanitize_overflow=False)
+
+    outputs = tuple(Pointer(tensor, writes=True) for tensor in request.outputs)
+    lists = {"by_query": outputs[:4], "by_key": outputs[4:]}
+    tree = {"kinds": Pointer(request.kinds), **axes, **lists, "rows": Scalar(rows), "width": _LISTED_AT_ONCE}
+    launch("list_blocks", rows + columns * int(request.transposed), tree, num_warps=2)
+    return Recipe("portable", None, tuple(launches), (request.kinds, *(each.values for each in summaries)))
+
+
+def _axis(side: Side, largest_tile: int) -> kernels.Axis:
+    tile = min(triton.next_power_of_2(side.block), largest_tile)
+    return kernels.Axis(Scalar(side.length), side.block, Scalar(side.blocks), Scalar(side.may_be_full), tile)

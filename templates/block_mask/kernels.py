@@ -1,0 +1,124 @@
+"""The Triton kernels that build block lists. A set is one batch entry and head, and every tensor is contiguous."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from flexind.templates.block_mask import request
+from flexind.templates.entry import Value
+
+_UNDECIDED, _FULL = tl.constexpr(request.UNDECIDED), tl.constexpr(request.FULL)
+_EMPTY, _PARTIAL = tl.constexpr(request.EMPTY), tl.constexpr(request.PARTIAL)
+
+
+class Axis(NamedTuple):
+    length: Value
+    block: Value
+    blocks: Value
+    may_be_full: Value
+    tile: Value
+    """The positions evaluated at once, a power of two."""
+
+
+class Summary(NamedTuple):
+    axis: Value
+    term: Value
+    greatest: Value
+    values: Value
+
+
+@triton.jit
+def _positions(axis, block, start):
+    """Those past the block's end repeat its last, which changes no minimum or maximum."""
+    first = block * axis.block
+    return first + tl.minimum(start + tl.arange(0, axis.tile), tl.minimum(axis.length - first, axis.block) - 1)
+
+
+@triton.jit
+def _extreme(summary, b, h, block, start):
+    positions = _positions(summary.axis, block, start)
+    values, _ = summary.term.function(b, h, 0, positions, summary.term.captures)
+    values, _ = tl.broadcast(values, positions)
+    return tl.max(values, 0) if summary.greatest else tl.min(values, 0)
+
+
+@triton.jit
+def _summarise(summary, which, heads, block):
+    if block < summary.axis.blocks:
+        extreme = _extreme(summary, which // heads, which % heads, block, 0)
+        for start in range(summary.axis.tile, summary.axis.block, summary.axis.tile):
+            other = _extreme(summary, which // heads, which % heads, block, start)
+            extreme = tl.maximum(extreme, other) if summary.greatest else tl.minimum(extreme, other)
+        tl.store(summary.values + which.to(tl.int64) * summary.axis.blocks + block, extreme)
+
+
+@triton.jit
+def summarise(summaries, heads, blocks):
+    for i in tl.static_range(len(summaries)):
+        _summarise(summaries[i], tl.program_id(0) // blocks, heads, tl.program_id(0) % blocks)
+
+
+@triton.jit
+def _evaluate(mask, queries, keys, b, h, row, column):
+    """The kind of one block, from all its scores."""
+    kept = tl.zeros((queries.tile, keys.tile), tl.int1)
+    dropped, faults = kept, kept
+    for q_start in range(0, queries.block, queries.tile):
+        q = _positions(queries, row, q_start)[:, None]
+        for kv_start in range(0, keys.block, keys.tile):
+            keep, fault = mask.function(b, h, q, _positions(keys, column, kv_start)[None, :], mask.captures)
+            kept, dropped, faults = kept | keep, dropped | ~keep, faults | fault
+    assert ~faults, "flexind: index out of bounds: mask_mod indexes outside a tensor that it captures"
+    return tl.max(kept.to(tl.int32)) * _FULL + tl.max(dropped.to(tl.int32)) * _EMPTY
+
+
+@triton.jit
+def classify(mask, verdict, queries, keys, heads, kinds, width: tl.constexpr):
+    """A program takes `width` blocks of a row."""
+    parts = tl.cdiv(keys.blocks, width)
+    line, columns = tl.program_id(0) // parts, tl.program_id(0) % parts * width + tl.arange(0, width)
+    row, h, b = line % queries.blocks, line // queries.blocks % heads, line // queries.blocks // heads
+    kind, _ = verdict.function(b, h, row, tl.minimum(columns, keys.blocks - 1), verdict.captures)
+    kind = tl.where(columns < keys.blocks, kind, _EMPTY)
+    for _block in range(tl.sum((kind == _UNDECIDED).to(tl.int32))):
+        column = tl.min(tl.where(kind == _UNDECIDED, columns, keys.blocks))
+        kind = tl.where(columns == column, _evaluate(mask, queries, keys, b, h, row, column), kind)
+    tl.store(kinds + line.to(tl.int64) * keys.blocks + columns, kind.to(tl.int8), columns < keys.blocks)
+
+
+@triton.jit
+def _chosen(kinds, step, entry, entries, line_may_be_full, wanted: tl.constexpr):
+    kind = tl.load(kinds + entry.to(tl.int64) * step, entry < entries.blocks, _EMPTY)
+    kind = tl.where((kind == _FULL) & ~(line_may_be_full & (entry < entries.may_be_full)), _PARTIAL, kind)
+    return (kind == wanted).to(tl.int32)
+
+
+@triton.jit
+def _list_line(kinds, line_step, entry_step, lines, entries, outputs, line, width: tl.constexpr):
+    own = line % lines.blocks
+    kinds += (line - own).to(tl.int64) * entries.blocks + own.to(tl.int64) * line_step
+    for full in tl.static_range(2):
+        count, listed = 0, 0
+        for start in range(0, entries.blocks, width):
+            entry = start + tl.arange(0, width)
+            count += tl.sum(
+                _chosen(kinds, entry_step, entry, entries, own < lines.may_be_full, _FULL if full else _PARTIAL)
+            )
+        tl.store(outputs[2 * full] + line, count)
+        for start in range(0, entries.blocks, width):
+            entry = start + tl.arange(0, width)
+            chosen = _chosen(kinds, entry_step, entry, entries, own < lines.may_be_full, _FULL if full else _PARTIAL)
+            before = listed + tl.cumsum(chosen, 0) - chosen
+            place = tl.where(chosen == 1, before, count + entry - before)
+            tl.store(outputs[2 * full + 1] + line.to(tl.int64) * entries.blocks + place, entry, entry < entries.blocks)
+            listed += tl.sum(chosen)
+
+
+@triton.jit
+def list_blocks(kinds, queries, keys, by_query, by_key, rows, width: tl.constexpr):
+    """The first `rows` programs list a row of blocks each, and any others a column."""
+    if tl.program_id(0) < rows:
+        _list_line(kinds, keys.blocks, 1, queries, keys, by_query, tl.program_id(0), width)
+    elif len(by_key) > 0:
+        _list_line(kinds, 1, keys.blocks, keys, queries, by_key, tl.program_id(0) - rows, width)
