@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from flexind.aot import aot_compile as aot_compile
     from flexind.backend import inductor_config as inductor_config
     from flexind.block_mask import create_block_mask as create_block_mask
+    from flexind.explanation import explain as explain
     from flexind.lowerings.report import StrictError as StrictError
     from flexind.mask_inputs import block_mask_inputs as block_mask_inputs
     from flexind.settings import config as config
@@ -18,6 +19,7 @@ _MODULES = {
     "block_mask_inputs": "flexind.mask_inputs",
     "config": "flexind.settings",
     "create_block_mask": "flexind.block_mask",
+    "explain": "flexind.explanation",
     "inductor_config": "flexind.backend",
 }
 

@@ -10,12 +10,14 @@ from dataclasses import dataclass
 import sympy
 import torch
 from torch._inductor import ir, lowering
+from torch._inductor.virtualized import V
 
 from flexind import fallbacks
+from flexind.lowerings import report
 from flexind.lowerings.operands import Operands, broadcast
 from flexind.lowerings.options import Options
+from flexind.lowerings.report import Site
 from flexind.templates.device import Vendor
-from flexind.templates.launch import Recipe
 from flexind.templates.mods.program import Mod
 from flexind.templates.problem import Backward, Forward, Problem, Unsupported
 from flexind.templates.select import select
@@ -41,18 +43,11 @@ class Saved:
     grad_lse_log2: ir.TensorBox | None = None
 
 
-@dataclass(frozen=True)
-class Lowered:
-    """The results of an operator, and the recipe that computes them: None when there is nothing to compute."""
-
-    results: tuple
-    recipe: Recipe | None
-
-
 def is_empty(operands: Operands, inputs: Inputs) -> bool:
     """Whether there is no score at all. If not, there never is: other inputs recompile or raise."""
     extents = (*inputs.query.get_size()[:3], inputs.key.get_size()[2])
     if any(operands.sizes.guard(sympy.Eq(extent, 0)) for extent in extents):
+        report.empty(Site.of(V.graph.current_node))
         return True
     for extent in extents:
         operands.sizes.require(sympy.Gt(extent, 0), "attention over a size of {} that is not zero", extent)
@@ -100,15 +95,16 @@ def score_dtype(dtype: torch.dtype) -> torch.dtype:
 
 def lower_forward(
     operands: Operands, problem: Problem, options: Options, order: Sequence[int], *, with_max: bool = False
-) -> Lowered:
-    """Its results are the output in this order of dimensions, the base-2 log-sum-exp and the base-2 row maximum."""
+) -> tuple:
+    """The output in this order of dimensions, the base-2 log-sum-exp and the base-2 row maximum."""
     rows = problem.query.sizes[:3]
     outputs = [operands.allocate("out", problem.query.dtype, (*rows, problem.v_dim), order)]
     outputs += [operands.allocate(name, torch.float32, rows) for name in ("lse_log2", "max_log2")[: 1 + with_max]]
     nodes, tensors = zip(*outputs, strict=True)
     if options.batch_invariant:
         problem = dataclasses.replace(problem, batch_invariant=True)
-    return Lowered(nodes, _launch(operands, Forward(problem, *tensors), options))
+    _launch(operands, Forward(problem, *tensors), options)
+    return nodes
 
 
 def lower_backward(
@@ -118,8 +114,8 @@ def lower_backward(
     saved: Saved,
     score_grad: Mod | None,
     orders: Sequence[Sequence[int]],
-) -> Lowered:
-    """Its results are the gradients of query, key and value, in these orders of dimensions."""
+) -> tuple:
+    """The gradients of query, key and value, in these orders of dimensions."""
     grad_out = saved.grad_out
     if grad_out is None:
         grad_out = operands.full(saved.out.get_size(), 0, saved.out.get_dtype())
@@ -137,9 +133,8 @@ def lower_backward(
         score_grad,
         *(tensor for _, tensor in grads),
     )
-    recipe = _launch(operands, call, options)
-    fitted = (_fit(node, operands.nodes[tensor.name]) for (node, _), tensor in zip(grads, inputs, strict=True))
-    return Lowered(tuple(fitted), recipe)
+    _launch(operands, call, options)
+    return tuple(_fit(node, operands.nodes[tensor.name]) for (node, _), tensor in zip(grads, inputs, strict=True))
 
 
 def _sized(tensor: Tensor, problem: Problem) -> Tensor:
@@ -154,17 +149,17 @@ def _fit(grad: ir.TensorBox, source: ir.IRNode) -> ir.TensorBox:
     return lowering.to_dtype(grad, source.get_dtype())
 
 
-def _launch(operands: Operands, call: Forward | Backward, options: Options) -> Recipe:
+def _launch(operands: Operands, call: Forward | Backward, options: Options) -> None:
     recipe = select(call, options.template)
     fallbacks.emit(recipe, operands.nodes, operands.torch_device)
-    return recipe
+    report.taken(Site.of(V.graph.current_node), operands, call, recipe)
 
 
-def empty_forward(operands: Operands, inputs: Inputs) -> Lowered:
+def empty_forward(operands: Operands, inputs: Inputs) -> tuple:
     rows = inputs.query.get_size()[:3]
     out = operands.full((*rows, inputs.value.get_size()[3]), 0, inputs.query.get_dtype())
-    return Lowered((out, *(operands.full(rows, -math.inf, torch.float32) for _ in range(2))), None)
+    return out, *(operands.full(rows, -math.inf, torch.float32) for _ in range(2))
 
 
-def empty_backward(operands: Operands, inputs: Inputs) -> Lowered:
-    return Lowered(tuple(operands.full(node.get_size(), 0, node.get_dtype()) for node in vars(inputs).values()), None)
+def empty_backward(operands: Operands, inputs: Inputs) -> tuple:
+    return tuple(operands.full(node.get_size(), 0, node.get_dtype()) for node in vars(inputs).values())

@@ -12,13 +12,14 @@ from torch._inductor.virtualized import V
 from torch.utils._sympy.functions import FloorDiv
 
 from flexind import fallbacks
-from flexind.lowerings import mods
+from flexind.lowerings import mods, report
 from flexind.lowerings.block_mask_operators import block_extremes, lists_of
 from flexind.lowerings.mods.translate import expression
 from flexind.lowerings.operands import Operands, inline
 from flexind.lowerings.options import Options
 from flexind.templates.block_mask.request import Request, Side
 from flexind.templates.mods.ranges import Domain
+from flexind.templates.problem import Unsupported
 from flexind.templates.select import select_block_mask
 from flexind.templates.tensor import Size
 
@@ -35,6 +36,17 @@ def name_captures(graph: fx.Graph) -> None:
 
 
 def block_lists(options: Options, arguments: dict[str, Any]) -> tuple:
+    try:
+        return _with_our_kernels(options, arguments)
+    except Unsupported as reason:
+        message = f"create_block_mask must evaluate every score: {reason}"
+        if options.strict:
+            raise report.StrictError(f"flexind.strict is set, but {message}") from None
+        report.log.warning("%s", message)
+        return _with_reductions(**arguments)
+
+
+def _with_our_kernels(options: Options, arguments: dict[str, Any]) -> tuple:
     """Nothing reads the dense mask afterwards, so Inductor drops the operations that would compute it."""
     operands = Operands(arguments["keep"].get_device())
     graph, leaves = _mask_graph(V.graph.current_node)
@@ -91,13 +103,16 @@ def _is_constant(node: fx.Node) -> bool:
     return node.target in _CONSTANTS or (is_view and _is_constant(node.all_input_nodes[0]))
 
 
-# Under the stock backend, and for a mask that we cannot translate, Inductor fuses the mask into two reductions.
-@lowering.register_lowering(POSITIONS, type_promotion_kind=None)
-def _(length: Size, device: torch.device) -> ir.TensorBox:
+def _with_reductions(keep: ir.TensorBox, q_block: int, kv_block: int, separate_full: bool, captures: Any) -> tuple:
+    """Inductor fuses the mask into the reductions over its blocks."""
+    blocks = int(q_block), int(kv_block)
+    return tuple(inline(lambda dense: lists_of(*block_extremes(dense, *blocks), separate_full), keep))
+
+
+def _positions(length: Size, device: torch.device) -> ir.TensorBox:
     return lowering.iota(length, start=0, step=1, dtype=torch.int64, device=device, requires_grad=False)
 
 
-@lowering.register_lowering(BLOCK_LISTS, type_promotion_kind=None)
-def _(keep: ir.TensorBox, q_block: Size, kv_block: Size, separate_full: bool, captures: list[ir.TensorBox]) -> Any:
-    blocks = int(q_block), int(kv_block)
-    return inline(lambda dense: lists_of(*block_extremes(dense, *blocks), separate_full), keep)
+# These operators are our own, so their lowerings may serve the stock backend too.
+lowering.register_lowering(POSITIONS, type_promotion_kind=None)(_positions)
+lowering.register_lowering(BLOCK_LISTS, type_promotion_kind=None)(_with_reductions)

@@ -12,7 +12,7 @@ from torch._inductor import ir, lowering
 from torch._inductor.virtualized import V
 
 from flexind.lowerings import attention, mods
-from flexind.lowerings.attention import Inputs, Lowered, Saved
+from flexind.lowerings.attention import Inputs, Saved
 from flexind.lowerings.block_lists import sparsity_of
 from flexind.lowerings.operands import Operands, dim_order
 from flexind.lowerings.options import Options
@@ -37,7 +37,7 @@ class _Settings:
 
 def forward(
     options: Options, query: ir.TensorBox, key: ir.TensorBox, value: ir.TensorBox, score_mod: ir.Subgraph, *rest: Any
-) -> Lowered:
+) -> tuple:
     inputs, settings = Inputs(query, key, value), _Settings(*rest)
     operands = _start(inputs, settings)
     if attention.is_empty(operands, inputs):
@@ -45,29 +45,29 @@ def forward(
     problem, _ = _describe(operands, inputs, score_mod, settings, backward=False)
     with_max = settings.kernel_options.get("OUTPUT_MAX", False)
     order = dim_order(V.graph.current_node.meta["val"][0])
-    lowered = attention.lower_forward(operands, problem, options, order, with_max=with_max)
+    results = attention.lower_forward(operands, problem, options, order, with_max=with_max)
     unread_max = () if with_max else (operands.full(problem.query.sizes[:3], 0, torch.float32),)
-    return Lowered((*lowered.results, *unread_max), lowered.recipe)
+    return *results, *unread_max
 
 
-def backward(options: Options, *arguments: Any) -> Lowered:
+def backward(options: Options, *arguments: Any) -> tuple:
     inputs, saved, settings = Inputs(*arguments[:3]), Saved(*arguments[3:7]), _Settings(*arguments[9:])
     score_mod, joint = arguments[7:9]
     operands = _start(inputs, settings)
     sums = _capture_sums(operands, inputs, joint, settings.score_captures)
     if attention.is_empty(operands, inputs):
-        lowered = attention.empty_backward(operands, inputs)
+        grads = attention.empty_backward(operands, inputs)
     else:
         problem, captures = _describe(operands, inputs, score_mod, settings, backward=True)
         targets = [None if node is None else operands.bind(f"grad_capture_{i}", node) for i, node in enumerate(sums)]
         score_grad = problem.score_mod and mods.score_grad(joint.graph_module, captures, targets, Domain.of(problem))
         orders = [dim_order(grad) for grad in V.graph.current_node.meta["val"][:3]]
-        lowered = attention.lower_backward(operands, problem, options, saved, score_grad, orders)
+        grads = attention.lower_backward(operands, problem, options, saved, score_grad, orders)
     capture_grads = tuple(
         None if node is None else lowering.to_dtype(node, capture.get_dtype())
         for node, capture in zip(sums, settings.score_captures, strict=True)
     )
-    return Lowered((*lowered.results, capture_grads), lowered.recipe)
+    return *grads, capture_grads
 
 
 def _start(inputs: Inputs, settings: _Settings) -> Operands:

@@ -20,19 +20,19 @@ from torch._inductor.virtualized import V
 
 import flexind
 from flexind import fallbacks, lowerings, templates
-from flexind.lowerings import compat, flex, report, sdpa, sdpa_nodes, varlen
-from flexind.lowerings.attention import Lowered
+from flexind.lowerings import block_mask, compat, flex, report, sdpa, sdpa_nodes, varlen
 from flexind.lowerings.operands import by_name
 from flexind.lowerings.options import Options
 from flexind.templates.problem import Unsupported
 
-LOWERINGS: dict[Any, Callable[..., Lowered]] = {
+LOWERINGS: dict[Any, Callable[..., tuple]] = {
     torch.ops.higher_order.flex_attention: flex.forward,
     torch.ops.higher_order.flex_attention_backward: flex.backward,
     torch.ops.flexind.sdpa.default: sdpa.forward,
     torch.ops.flexind.sdpa_backward.default: sdpa.backward,
     torch.ops.torch_attn._varlen_attn.default: varlen.forward,
     torch.ops.torch_attn._varlen_attn_backward.default: varlen.backward,
+    block_mask.BLOCK_LISTS: block_mask.block_lists,
 }
 
 
@@ -57,6 +57,7 @@ class AttentionPass(CustomGraphPass):
 
 
 def _retarget(graph: torch.fx.Graph, options: Options) -> None:
+    block_mask.name_captures(graph)
     for node in list(graph.nodes):
         if node.op == "call_function" and node.target in LOWERINGS:
             # A new node, because the graph's index of targets would not notice an assignment.
@@ -89,12 +90,10 @@ def _lowering(operator: Any, options: Options) -> Callable[..., Any]:
         node = V.graph.current_node
         arguments = (by_name(operator, args, kwargs),) if isinstance(operator, torch._ops.OpOverload) else args
         try:
-            lowered = LOWERINGS[operator](options, *arguments)
+            return LOWERINGS[operator](options, *arguments)
         except Unsupported as reason:
-            report.declined(operator, node.meta, reason, options)
+            report.declined(report.Site.of(node), reason, options)
             return _stock(operator, node, args, kwargs)
-        report.taken(operator, node.meta, lowered.recipe)
-        return lowered.results
 
     name = f"flexind_{report.operator_name(operator)}"
     lower.__name__ = lower.__qualname__ = name

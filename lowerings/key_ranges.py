@@ -27,7 +27,7 @@ def padded_rows(offsets: Tensor, longest: int) -> tuple[Tensor, Tensor]:
 def key_ranges(
     sequence: Tensor, position: Tensor, q_lengths: Tensor, kv_lengths: Tensor, left: int | None, right: int | None
 ) -> tuple[Tensor, Tensor]:
-    """The first key that each query sees in its sequence, and the one after the last. The last query faces the last key."""
+    """Where each query's keys start and stop in its sequence. The last query faces the last key."""
     kv_length = torch.where(position >= 0, kv_lengths[sequence], 0)
     facing = position + kv_length - q_lengths[sequence]
     start = torch.zeros_like(facing) if left is None else (facing - left).clamp(min=0)

@@ -3,25 +3,29 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import functools
 import logging
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
+from flexind.lowerings.mask_probe import MaskProbe
+from flexind.lowerings.operands import Operands, named_arguments
 from flexind.lowerings.options import Options
+from flexind.lowerings.sizes import typical
 from flexind.templates.launch import Recipe
-from flexind.templates.problem import Unsupported
+from flexind.templates.mods.program import in_order
+from flexind.templates.mods.ranges import Domain
+from flexind.templates.mods.rectangles import rectangle_tests
+from flexind.templates.problem import Backward, Forward, Problem, Unsupported
 
 log = logging.getLogger("flexind")
 
-Meta = Mapping[str, Any]
-"""Of the FX node that a call was traced to."""
-
-_recorders: list[list[Decision]] = []
+_recorded: contextvars.ContextVar[list[Decision] | None] = contextvars.ContextVar("flexind decisions", default=None)
 
 
 class StrictError(RuntimeError):
@@ -33,53 +37,87 @@ class Slower(Unsupported):
 
 
 @dataclass(frozen=True)
-class Decision:
+class Site:
+    """An attention call in the user's program. The shapes are those of the example that it was compiled for."""
+
     operator: str
     location: str
-    """The user's file and line, where the graph kept them."""
+    """File and line, where the graph kept them."""
+    dtype: torch.dtype
+    query: tuple[int, ...]
+    key: tuple[int, ...]
+    value: tuple[int, ...]
+
+    @classmethod
+    def of(cls, node: torch.fx.Node) -> Site:
+        operator = getattr(node.target, "operator", node.target)
+        inputs = node.args[:3]
+        if isinstance(operator, torch._ops.OpOverload):
+            inputs = tuple(named_arguments(node)[name] for name in ("query", "key", "value"))
+        return cls.at(operator, node.meta, *(one.meta["val"] for one in inputs))
+
+    @classmethod
+    def at(cls, operator: Any, meta: Mapping[str, Any], *inputs: torch.Tensor) -> Site:
+        shapes = (tuple(map(typical, tensor.shape)) for tensor in inputs)
+        return cls(operator_name(operator), _location(meta.get("stack_trace") or ""), inputs[0].dtype, *shapes)
+
+    def __str__(self) -> str:
+        return f"{self.operator} at {self.location}" if self.location else self.operator
+
+
+@dataclass(frozen=True)
+class Decision:
+    site: Site
     template: str | None
     """None when no flexind kernel runs."""
     reason: str = ""
     """Why none does."""
     config: object = None
     kernels: tuple[str, ...] = ()
+    mask: str = ""
+    """What the analysis of the mask found."""
+    tile: tuple[int, int] | None = None
+    probe: MaskProbe | None = field(default=None, repr=False)
 
     def __str__(self) -> str:
-        call = f"{self.operator} at {self.location}" if self.location else self.operator
         if self.template is None:
-            return f"{call}: no flexind kernel, because {self.reason}"
-        return f"{call}: {self.template} template, {self.config}, kernels {', '.join(self.kernels)}"
+            return f"{self.site}: no flexind kernel, because {self.reason}"
+        return f"{self.site}: {self.template} template; {self.mask}; {self.config}"
 
 
 @contextlib.contextmanager
 def recording() -> Iterator[list[Decision]]:
-    """Collects the decisions of the graphs lowered meanwhile, on any thread: autograd compiles backwards on its own."""
+    """Collects the decisions of this thread. Its graphs gain mask probes, so they must not be cached."""
     decisions: list[Decision] = []
-    _recorders.append(decisions)
+    token = _recorded.set(decisions)
     try:
         yield decisions
     finally:
-        _recorders[:] = [other for other in _recorders if other is not decisions]
+        _recorded.reset(token)
 
 
-def taken(operator: Any, meta: Meta, recipe: Recipe | None) -> None:
-    if recipe is None:
-        decision = Decision(operator_name(operator), _location(meta), None, "the input is empty")
-    else:
+def taken(site: Site, operands: Operands, call: Forward | Backward, recipe: Recipe) -> None:
+    is_recorded = _recorded.get() is not None
+    if is_recorded or log.isEnabledFor(logging.INFO):
         kernels = tuple(launch.kernel.name for launch in recipe.launches)
-        decision = Decision(operator_name(operator), _location(meta), recipe.template, "", recipe.config, kernels)
-    log.info("%s", decision)
-    _record(decision)
+        probe = MaskProbe(operands, call.problem) if is_recorded and isinstance(call, Forward) else None
+        mask = _describe_mask(call.problem)
+        _note(Decision(site, recipe.template, "", recipe.config, kernels, mask, recipe.tile, probe))
 
 
-def declined(operator: Any, meta: Meta, reason: Unsupported, options: Options) -> None:
+def empty(site: Site) -> None:
+    _note(Decision(site, None, "the input is empty"))
+
+
+def declined(site: Site, reason: Unsupported, options: Options) -> None:
     """Notes that a call is left to PyTorch, or raises if the options forbid that."""
-    decision = Decision(operator_name(operator), _location(meta), None, str(reason))
+    decision = Decision(site, None, str(reason))
     if options.strict:
-        raise StrictError(f"flexind.strict is set, but {decision}")
-    level = logging.INFO if isinstance(reason, Slower) else logging.WARNING
-    _log_once(level, f"flexind leaves a call to PyTorch. {decision}")
-    _record(decision)
+        raise StrictError(f"flexind.strict is set, but {decision}") from None
+    if not isinstance(reason, Slower) and _recorded.get() is None:
+        _warn_once(f"flexind leaves a call to PyTorch. {decision}")
+    else:
+        _note(decision)
 
 
 def operator_name(operator: Any) -> str:
@@ -87,17 +125,34 @@ def operator_name(operator: Any) -> str:
 
 
 @functools.cache
-def _log_once(level: int, message: str) -> None:
-    log.log(level, "%s", message)
+def _warn_once(message: str) -> None:
+    log.warning("%s", message)
 
 
-def _record(decision: Decision) -> None:
-    for decisions in _recorders:
+def _note(decision: Decision) -> None:
+    log.info("%s", decision)
+    if (decisions := _recorded.get()) is not None:
         decisions.append(decision)
 
 
-def _location(meta: Meta) -> str:
+def _location(stack_trace: str) -> str:
     """The innermost frame outside torch, else the innermost one."""
-    frames = re.findall(r'File "(.+)", line (\d+)', meta.get("stack_trace") or "")
+    frames = re.findall(r'File "(.+)", line (\d+)', stack_trace)
     outside = [frame for frame in frames if not frame[0].startswith(torch.__path__[0])]
     return ":".join((outside or frames)[-1]) if frames else ""
+
+
+def _describe_mask(problem: Problem) -> str:
+    found = []
+    if problem.sparsity is not None:
+        varying = [name for axis, name in enumerate(("batch", "head")) if problem.lists_vary(axis, by_query=True)]
+        scope = f"per {' and '.join(varying)}" if varying else "shared"
+        found.append(f"{problem.sparsity.q_block}x{problem.sparsity.kv_block} block lists, {scope}")
+    if (mask := problem.mask_mod) is not None:
+        loads = {node.value.name for node in in_order([mask.result]) if node.op == "load"}
+        found.append(f"mask of ({', '.join(sorted(mask.depends_on))}), tensors read: {len(loads)}")
+        if rectangle_tests(mask, Domain.of(problem)).may_keep_any.op != "constant":
+            found.append("bounded on a tile from its corners")
+        if mask.fault is not None:
+            found.append("indices checked at run time")
+    return ", ".join(found) or "no mask"

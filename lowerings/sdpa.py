@@ -14,7 +14,7 @@ from torch._inductor import ir, lowering
 from torch._inductor.virtualized import V
 
 from flexind.lowerings import attention
-from flexind.lowerings.attention import Inputs, Lowered, Saved
+from flexind.lowerings.attention import Inputs, Saved
 from flexind.lowerings.operands import Operands, dim_order, inline, once
 from flexind.lowerings.options import Options
 from flexind.lowerings.sdpa_operator import last_key, row_shift, visible
@@ -47,20 +47,19 @@ class _Call:
         return self.mask is not None and self.mask.get_dtype() != torch.bool
 
 
-def forward(options: Options, arguments: dict[str, Any]) -> Lowered:
+def forward(options: Options, arguments: dict[str, Any]) -> tuple:
     call = _Call.of(arguments)
     operands = Operands(call.inputs.query.get_device())
     if attention.is_empty(operands, call.inputs):
         return attention.empty_forward(operands, call.inputs)
-    lowered = attention.lower_forward(operands, _describe(operands, call), options, arguments["order"])
-    out, lse_log2 = lowered.results
+    out, lse_log2 = attention.lower_forward(operands, _describe(operands, call), options, arguments["order"])
     lse = lowering.mul(lse_log2, math.log(2))
     if call.is_additive:
         lse = lowering.to_dtype(lowering.add(lse, lowering.squeeze(_shift(call), -1)), torch.float32)
-    return Lowered((out, lse_log2, lse), lowered.recipe)
+    return out, lse_log2, lse
 
 
-def backward(options: Options, arguments: dict[str, Any]) -> Lowered:
+def backward(options: Options, arguments: dict[str, Any]) -> tuple:
     call, mask_grad = _Call.of(arguments), arguments["mask_grad"]
     saved = Saved(arguments["out"], arguments["lse_log2"], arguments["grad_out"])
     operands = Operands(call.inputs.query.get_device())
@@ -68,16 +67,16 @@ def backward(options: Options, arguments: dict[str, Any]) -> Lowered:
     dtype = attention.score_dtype(traced[0].dtype)
     grad_mask = operands.full(call.mask.get_size() if call.mask is not None and mask_grad else [0], 0, dtype)
     if attention.is_empty(operands, call.inputs):
-        lowered = attention.empty_backward(operands, call.inputs)
+        grads = attention.empty_backward(operands, call.inputs)
     else:
         problem, grad = _describe(operands, call), argument("grad", dtype).node
         targets = [operands.bind("grad_mask", grad_mask)] if mask_grad else []
         scatters = tuple(Scatter(target, tuple(i.node for i in _position(target)), grad) for target in targets)
         score_grad = Mod(grad, scatters=scatters) if call.is_additive else None
-        lowered = attention.lower_backward(
+        grads = attention.lower_backward(
             operands, problem, options, saved, score_grad, [dim_order(t) for t in traced[:3]]
         )
-    return Lowered((*lowered.results, lowering.to_dtype(grad_mask, traced[3].dtype)), lowered.recipe)
+    return *grads, lowering.to_dtype(grad_mask, traced[3].dtype)
 
 
 def _describe(operands: Operands, call: _Call) -> Problem:

@@ -17,6 +17,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from flexind.lowerings import choice, compat, report
+from flexind.lowerings.operands import by_name
 from flexind.lowerings.options import Options
 from flexind.lowerings.sdpa_operator import sdpa
 from flexind.lowerings.sizes import typical
@@ -55,11 +56,11 @@ def _write_through_copy(node: fx.Node, _: Options) -> None:
 
 
 def _redirect(node: fx.Node, options: Options) -> None:
-    query = (node.args[0] if node.args else node.kwargs["query"]).meta.get("example_value")
-    if query is not None and (query.is_nested or torch._C._functorch.is_functorch_wrapped_tensor(query)):
-        report.declined(
-            _SDPA, node.meta, Unsupported("its tensors are nested, or under a torch.func transform"), options
-        )
+    given = by_name(_SDPA.default, node.args, node.kwargs)
+    inputs = [given[name].meta.get("example_value") for name in ("query", "key", "value")]
+    if any(t is not None and (t.is_nested or torch._C._functorch.is_functorch_wrapped_tensor(t)) for t in inputs):
+        reason = Unsupported("its tensors are nested, or under a torch.func transform")
+        report.declined(report.Site.at(_SDPA, node.meta, *inputs), reason, options)
         return
     with node.graph.inserting_before(node):
         arguments = (options.strict, options.sdpa, *node.args)
@@ -98,7 +99,8 @@ def _dispatch(
             return _attend(*arguments[:4], "upper_left" if is_causal else None, scale, enable_gqa)
         except Unsupported as reason:
             if get_proxy_mode() is not None:  # AOTAutograd also runs the graph once without tracing it.
-                report.declined(_SDPA, fx.traceback.get_current_meta(), reason, options)
+                site = report.Site.at(_SDPA, fx.traceback.get_current_meta(), query, key, value)
+                report.declined(site, reason, options)
     return scaled_dot_product_attention(*arguments, **keywords)
 
 

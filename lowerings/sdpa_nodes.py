@@ -77,7 +77,7 @@ def rewrite(graph: fx.Graph, options: Options) -> None:
             (_rewrite_forward if call.node.target in _FORWARDS else _rewrite_backward)(call, lse_log2)
             replaced.append(call.node)
         except Unsupported as reason:
-            report.declined(call.node.target, call.node.meta, reason, options)
+            report.declined(report.Site.of(call.node), reason, options)
     # These operators count as random, so dead-code elimination would keep them.
     for node in reversed(replaced):
         _erase(node)

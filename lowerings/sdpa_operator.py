@@ -1,6 +1,6 @@
 """`flexind::sdpa` and its backward: the one pair of operators that all of ATen's SDPA operators are rewritten to.
 
-Unlike ATen's, they take a boolean mask as it is, so that one mask serves every layer and is all that the backward saves.
+Unlike ATen's, they take a boolean mask as it is, so one mask serves every layer and is all that the backward saves.
 Query, key and value have four dimensions and one batch size; the mask broadcasts to the scores.
 """
 

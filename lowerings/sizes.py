@@ -18,8 +18,8 @@ _DATA_DEPENDENT_GUESS = 8192
 
 def typical(size: int | torch.SymInt) -> int:
     """A traced size's value in the example, without a guard."""
-    hint = size.node.hint if isinstance(size, torch.SymInt) else size
-    return _DATA_DEPENDENT_GUESS if hint is None else int(hint)
+    hint = getattr(size.node, "hint", None) if isinstance(size, torch.SymInt) else size
+    return hint if isinstance(hint, int) else _DATA_DEPENDENT_GUESS
 
 
 class GraphSizes:

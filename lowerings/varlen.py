@@ -19,7 +19,7 @@ from torch._inductor import ir, lowering
 from torch._inductor.virtualized import V
 
 from flexind.lowerings import attention, choice, key_ranges
-from flexind.lowerings.attention import Inputs, Lowered, Saved
+from flexind.lowerings.attention import Inputs, Saved
 from flexind.lowerings.block_lists import sparsity_of
 from flexind.lowerings.operands import Operands, inline, named_arguments, once
 from flexind.lowerings.options import Options
@@ -57,35 +57,33 @@ class _Call:
         return cls(**{field.name: arguments.get(field.name) for field in dataclasses.fields(cls)})
 
 
-def forward(options: Options, arguments: dict[str, Any]) -> Lowered:
+def forward(options: Options, arguments: dict[str, Any]) -> tuple:
     call = _Call.of(arguments)
     operands = _start(call, options, lse_rank=V.graph.current_node.meta["val"][1].dim())
     decodes = call.seqused_k is not None and operands.sizes.hint(call.max_q) <= choice.FEW_QUERIES
     padded = decodes or call.block_table is not None or call.num_splits == 1
     inputs = Inputs(*map(_heads_first, (call.query, call.key, call.value)))
     if attention.is_empty(operands, inputs):
-        lowered = attention.empty_forward(operands, inputs)
-        out, lse_log2, _ = lowered.results
+        out, lse_log2, _ = attention.empty_forward(operands, inputs)
     else:
         if padded:
             inputs = dataclasses.replace(inputs, query=inline(_pad, call.query, call.cu_seq_q, call.max_q))
         problem = _describe(operands, call, inputs, padded=padded, backward=False)
-        lowered = attention.lower_forward(operands, problem, options, _TOKENS_FIRST)
-        out, lse_log2 = lowered.results
+        out, lse_log2 = attention.lower_forward(operands, problem, options, _TOKENS_FIRST)
         if padded:
             out, lse_log2 = inline(_pack, out, lse_log2, call.cu_seq_q, call.query.get_size()[0])
     lse = lowering.mul(lowering.squeeze(lse_log2, 0), math.log(2))
     # The state of a dropout that varlen_attn does not have.
     unused = lowering.empty_strided([2], None, dtype=torch.uint64, device=operands.torch_device)
-    return Lowered((_tokens_first(out), lse, unused), lowered.recipe)
+    return _tokens_first(out), lse, unused
 
 
-def backward(options: Options, arguments: dict[str, Any]) -> Lowered:
+def backward(options: Options, arguments: dict[str, Any]) -> tuple:
     call = _Call.of(arguments)
     operands = _start(call, options, lse_rank=len(arguments["lse"].get_size()))
     inputs = Inputs(*map(_heads_first, (call.query, call.key, call.value)))
     if attention.is_empty(operands, inputs):
-        lowered = attention.empty_backward(operands, inputs)
+        grads = attention.empty_backward(operands, inputs)
     else:
         grad_lse = arguments.get("grad_lse")
         saved = Saved(
@@ -95,8 +93,8 @@ def backward(options: Options, arguments: dict[str, Any]) -> Lowered:
             None if grad_lse is None else lowering.unsqueeze(lowering.mul(grad_lse, math.log(2)), 0),
         )
         problem = _describe(operands, call, inputs, padded=False, backward=True)
-        lowered = attention.lower_backward(operands, problem, options, saved, None, [_TOKENS_FIRST] * 3)
-    return Lowered(tuple(map(_tokens_first, lowered.results)), lowered.recipe)
+        grads = attention.lower_backward(operands, problem, options, saved, None, [_TOKENS_FIRST] * 3)
+    return tuple(map(_tokens_first, grads))
 
 
 def _start(call: _Call, options: Options, lse_rank: int) -> Operands:

@@ -72,3 +72,5 @@ class Recipe:
     launches: tuple[Launch, ...]
     scratch: tuple[Tensor, ...] = ()
     """Allocated for the launches, and not initialised."""
+    tile: tuple[int, int] | None = None
+    """The queries and keys that a forward computes or skips together, for reports."""

@@ -114,7 +114,7 @@ def test_repeated_heads_are_read_once(native):
     inputs = (*native.qkv(1, 90, batch=2, heads=6, kv_heads=2), torch.rand(2, 1, 1, 90, device=native.device) < 0.7)
     check(native, attend, *inputs)
     (call,) = flexind.explain(attend, *inputs).calls
-    assert call.shapes.key[1] == 2
+    assert call.site.key[1] == 2
 
 
 def test_the_operators_own_log_sum_exp():
