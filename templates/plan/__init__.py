@@ -22,6 +22,9 @@ from flexind.templates.plan.kernel import RECORD, List, Plan, plan_line
 from flexind.templates.plan.words import WORDS_PER_ROW, Rule, Side
 from flexind.templates.problem import Problem
 from flexind.templates.tensor import Size, Tensor, ceil_div
+from flexind.templates.triton_compat import mend_interpreter
+
+mend_interpreter()
 
 _LEAST_CAPACITY = 16
 _BIT_BYTES_PER_QUERY_HEAD = 128

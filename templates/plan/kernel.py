@@ -173,7 +173,7 @@ def plan_line(plan, rule, bounds, lists, heads, flags, padded_rows: tl.constexpr
 
     offsets, word = tl.arange(0, padded_rows)[:, None], tl.arange(0, WORDS_PER_ROW)[None, :]
     rows = line * rule.held.tile + tl.minimum(offsets, rule.held.tile - 1)
-    all_bits: tl.constexpr = -1 if rule.stepped.tile == 128 else (1 << rule.stepped.tile // WORDS_PER_ROW) - 1
+    all_bits: tl.constexpr = -1 if rule.stepped.tile == 128 else 0xFFFF
     masked = 0
     for place in range(undecided):
         step = tl.load(masked_steps + place)
