@@ -1,8 +1,8 @@
 """Turns kernels into calls across a C boundary: outputs through pointers, sizes as integers, a status back."""
 
 from flexind.fallbacks.eager import BoundRecipe
+from flexind.fallbacks.emission import emit, tunes
 from flexind.fallbacks.jit import cross_compile
-from flexind.fallbacks.node import emit
 from flexind.fallbacks.package_inputs import check_package_inputs
 
-__all__ = ["BoundRecipe", "check_package_inputs", "cross_compile", "emit"]
+__all__ = ["BoundRecipe", "check_package_inputs", "cross_compile", "emit", "tunes"]

@@ -19,12 +19,15 @@ def write_call(wrapper: PythonWrapperCodegen, signature: Signature, values: Sequ
         wrapper.src_to_kernel[definition] = f"{signature.kernel.name}_{wrapper.next_kernel_suffix()}"
         wrapper.add_import_once("from flexind.fallbacks import runtime as flexind_runtime")
         wrapper.define_kernel(wrapper.src_to_kernel[definition], definition, gpu=False)
+    wrapper.writeline(f"{wrapper.src_to_kernel[definition]}({print_values(signature, values, arch)})")
+
+
+def print_values(signature: Signature, values: Sequence[Value], arch: int | None) -> str:
     address = ".data_ptr()" if runtime.takes_addresses(signature.kernel, arch) else ""
-    printed = (
+    return ", ".join(
         value.codegen_reference() + address if isinstance(value, ir.IRNode) else _number(value, word)
         for value, word in zip(values, signature.words, strict=True)
     )
-    wrapper.writeline(f"{wrapper.src_to_kernel[definition]}({', '.join(printed)})")
 
 
 def _number(value: sympy.Expr | float, dtype: torch.dtype | None) -> str:

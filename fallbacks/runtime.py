@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -13,9 +13,9 @@ from torch._inductor.runtime.hints import DeviceProperties
 
 from flexind.fallbacks import cpu, cuda, jit
 from flexind.fallbacks.signature import Signature, Slot
-from flexind.templates.launch import Kernel
+from flexind.templates.launch import Kernel, Launch
 
-__all__ = ["Kernel", "Signature", "Slot", "load", "nvidia_arch", "start", "takes_addresses"]
+__all__ = ["Kernel", "Signature", "Slot", "compile_ahead", "load", "nvidia_arch", "start", "takes_addresses"]
 
 
 def nvidia_arch(device: torch.device) -> int | None:
@@ -43,3 +43,10 @@ def load(signature: Signature, arch: int | None, compiler: AsyncCompile) -> Any:
     """A wrapper's global. `compiler` replaces futures by their results, unless it has a single thread."""
     finish = start(signature, arch, compiler)
     return LambdaFuture(finish) if get_compile_threads() > 1 else finish()
+
+
+def compile_ahead(launches: Iterable[Launch], device: torch.device) -> None:
+    """NVIDIA's kernels start compiling on other threads, and are ready sooner when they are asked for."""
+    if (arch := nvidia_arch(device)) is not None:
+        for launch in launches:
+            cuda.binary(Signature.of(launch), arch)

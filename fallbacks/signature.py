@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -67,3 +68,9 @@ def arguments(launch: Launch) -> list[Argument]:
             case Scalar(value):
                 flat.append(value)
     return flat
+
+
+def tensor_names(launches: Iterable[Launch], *, only_written: bool = False) -> list[str]:
+    """Each once, in the order of the parameters."""
+    pointers = (one for launch in launches for one in launch.parameters if not isinstance(one, Scalar))
+    return list(dict.fromkeys(pointer.tensor.name for pointer in pointers if pointer.writes or not only_written))

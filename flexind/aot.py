@@ -40,13 +40,15 @@ def aot_compile(
     leaves, structure = pytree.tree_flatten(given, is_leaf=lambda leaf: isinstance(leaf, BlockMask))
     masks = {place: MaskInput(leaf) for place, leaf in enumerate(leaves) if isinstance(leaf, BlockMask)}
     dynamic = isinstance(dynamic_shapes, dict | tuple | list)
+    # Detached, because export takes one tensor in two places for one input.
+    leaves = [leaf.detach() if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
     for place, mask in masks.items():
         leaves[place] = mask.examples(dynamic=dynamic)
     if masks and dynamic:
         named = inspect.signature(module.forward).bind(*given[0], **given[1]).arguments
         dynamic_shapes = _with_masks(named if isinstance(dynamic_shapes, dict) else [*named.values()], dynamic_shapes)
     with torch.no_grad():
-        with _masks_rebuilt(module, structure, masks):
+        with _frozen(module), _masks_rebuilt(module, structure, masks):
             program = torch.export.export(
                 module, *structure.unflatten(leaves), dynamic_shapes=dynamic_shapes, strict=False
             )
@@ -65,6 +67,17 @@ def _as_module(function: Callable[..., Any]) -> torch.nn.Module:
     first = inspect.Parameter("_module", inspect.Parameter.POSITIONAL_ONLY)
     vars(Function.forward)["__signature__"] = signature.replace(parameters=[first, *signature.parameters.values()])
     return Function()
+
+
+@contextlib.contextmanager
+def _frozen(module: torch.nn.Module) -> Iterator[None]:
+    """On the CPU, flex_attention refuses a tensor that requires a gradient even under no_grad."""
+    trained = [parameter.requires_grad_(False) for parameter in module.parameters() if parameter.requires_grad]
+    try:
+        yield
+    finally:
+        for parameter in trained:
+            parameter.requires_grad_(True)
 
 
 def _with_masks(value: Any, shapes: Any) -> Any:

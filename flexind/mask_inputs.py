@@ -39,7 +39,6 @@ class MaskInput:
         return (*self._lists.values(), lengths, *self._captures)
 
     def examples(self, *, dynamic: bool) -> tuple[torch.Tensor, ...]:
-        """Copies, because export takes one tensor in two places for one input."""
         tensors = [tensor.detach().clone(memory_format=torch.contiguous_format) for tensor in self.tensors()]
         if dynamic:
             # Export fixes every size of 1, and a short example has just one block.
@@ -91,8 +90,9 @@ class _Uses(TorchFunctionMode):
 
 
 def _captures(mask: BlockMask) -> list[torch.Tensor]:
+    device = mask.kv_indices.device
     with _Uses() as uses, torch.no_grad():
-        mask.mask_mod(*torch.zeros(4, dtype=torch.int32, device=mask.kv_indices.device).unbind())
+        mask.mask_mod(*torch.zeros(4, dtype=torch.int32, device=device).unbind())
     return uses.captures
 
 

@@ -20,7 +20,7 @@ from flexind.lowerings.report import Site
 from flexind.templates.device import Vendor
 from flexind.templates.mods.program import Mod
 from flexind.templates.problem import Backward, Forward, Problem, Unsupported
-from flexind.templates.select import select
+from flexind.templates.select import alternatives, select
 from flexind.templates.tensor import Size, Tensor
 
 
@@ -151,7 +151,9 @@ def _fit(grad: ir.TensorBox, source: ir.IRNode) -> ir.TensorBox:
 
 def _launch(operands: Operands, call: Forward | Backward, options: Options) -> None:
     recipe = select(call, options.template)
-    fallbacks.emit(recipe, operands.nodes, operands.torch_device)
+    tunes = fallbacks.tunes() and not call.problem.batch_invariant
+    others = alternatives(call, options.template, recipe) if tunes else []
+    fallbacks.emit(recipe, operands.nodes, operands.torch_device, others)
     report.taken(Site.of(V.graph.current_node), operands, call, recipe)
 
 

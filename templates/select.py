@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import importlib.util
+from types import ModuleType
 from typing import Literal
 
 from flexind.templates.block_mask.request import Request
@@ -16,16 +18,32 @@ Template = Literal["auto", "cpu", "portable", "hopper", "decode"]
 
 def select(call: Forward | Backward, template: Template = "auto") -> Recipe:
     """The recipe of the first template that accepts the call."""
-    names = _candidates(call.problem.device) if template == "auto" else [template]
-    if isinstance(call, Backward):
-        names = [name for name in names if name != "decode"] or ["portable"]
     reasons = []
-    for name in names:
+    for name in _names(call, template):
         try:
             return _recipe(name, call)
         except Unsupported as reason:
             reasons.append(f"{name} template: {reason}")
     raise Unsupported("; ".join(reasons))
+
+
+def alternatives(call: Forward | Backward, template: Template, selected: Recipe) -> list[Recipe]:
+    """Recipes worth timing against the selected one: its template's other configs, and the other templates."""
+    configs = getattr(_module(selected.template), "alternatives", lambda _: ())(call)
+    others = [(name, None) for name in _names(call, template) if name != selected.template]
+    recipes = {selected.launches: selected}
+    for name, config in [*((selected.template, config) for config in configs), *others]:
+        with contextlib.suppress(Unsupported):
+            recipe = _recipe(name, call, config)
+            recipes.setdefault(recipe.launches, recipe)
+    return list(recipes.values())[1:]
+
+
+def _names(call: Forward | Backward, template: Template) -> list[str]:
+    names = _candidates(call.problem.device) if template == "auto" else [template]
+    if isinstance(call, Backward):
+        return [name for name in names if name != "decode"] or ["portable"]
+    return names
 
 
 def select_block_mask(request: Request, device: Device, template: Template = "auto") -> Recipe:
@@ -46,11 +64,15 @@ def is_hopper(device: Device) -> bool:
     return device.vendor is Vendor.NVIDIA and device.arch == "sm_90"
 
 
-def _recipe(name: str, call: Forward | Backward) -> Recipe:
+def _recipe(name: str, call: Forward | Backward, config: object = None) -> Recipe:
     _check_runnable(name, call.problem.device)
+    build = _module(name).forward if isinstance(call, Forward) else _module(name).backward
+    return build(call) if config is None else build(call, config)
+
+
+def _module(name: str) -> ModuleType:
     # Imported late, because all but the CPU's import Triton.
-    template = importlib.import_module(f"flexind.templates.{name}")
-    return template.forward(call) if isinstance(call, Forward) else template.backward(call)
+    return importlib.import_module(f"flexind.templates.{name}")
 
 
 def _check_runnable(name: str, device: Device) -> None:

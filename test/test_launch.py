@@ -8,6 +8,7 @@ from torch._inductor.lowering import empty_strided, register_lowering
 from torch._inductor.utils import run_and_get_code
 
 from flexind import fallbacks
+from flexind.fallbacks import symbols
 from flexind.templates.launch import Kernel, Launch, Pointer, Recipe, Scalar
 from flexind.templates.tensor import Tensor, ceil_div
 
@@ -125,3 +126,29 @@ def test_bound_recipe(language):
     x, y, out = torch.randn(3, 20)
     fallbacks.BoundRecipe(recipe(language, 20), {"x": x, "y": y, "out": out})()
     torch.testing.assert_close(out, 2 * x + 4 * y)
+
+
+def test_cpp_wrapper():
+    def layers(x, y):
+        return planned(planned(x, y, "cpp")[1:], y[1:], "cpp")
+
+    compiled = torch.compile(layers, dynamic=True, options={"cpp_wrapper": True})
+    for length in (20, 37):
+        x, y = torch.randn(length), torch.randn(length)
+        torch.testing.assert_close(compiled(x, y), layers(x, y))
+    with pytest.raises(RuntimeError, match="thirteen is refused"):
+        compiled(torch.randn(13), torch.randn(13))
+
+
+def test_a_size_that_no_input_determines_is_named(monkeypatch):
+    stray, real = sympy.Symbol("s999", integer=True, positive=True), recipe
+    monkeypatch.setitem(globals(), "recipe", lambda language, length: real(language, length + stray))
+    with pytest.raises(Exception, match="flexind_axpy needs the size s999, which no input of the graph determines"):
+        torch.compile(lambda x: planned(x, x, "cpp"))(torch.randn(5))
+
+
+def test_sizes_are_solved_for_in_any_order():
+    a, b, c, x, y, z, w = sympy.symbols("a b c x y z w", integer=True)
+    solved = symbols.solve({x: a + b, y: 3 * a - 1, z: c * c, w: b * (a + 1)})
+    assert list(solved) == [a, b]
+    assert (solved[a].subs({y: 14}), solved[b].subs({a: 5, x: 12, w: 42})) == (5, 7)

@@ -1,0 +1,97 @@
+"""Adds a recipe's scratch and launches to the Inductor graph being lowered."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping, Sequence
+
+import sympy
+import torch
+from torch._inductor import config, ir
+from torch._inductor.lowering import empty_strided
+from torch._inductor.virtualized import V
+
+from flexind.fallbacks import runtime
+from flexind.fallbacks.node import Gate, LaunchNode, TuneNode
+from flexind.fallbacks.package_inputs import check_package_inputs
+from flexind.fallbacks.signature import Signature, arguments, tensor_names
+from flexind.templates.launch import Launch, Recipe
+from flexind.templates.tensor import Tensor
+
+
+def tunes() -> bool:
+    """Whether the graph asks for timed choices. A C++ wrapper cannot make them, and they may differ between runs."""
+    repeatable = config.deterministic or torch.are_deterministic_algorithms_enabled()
+    return config.max_autotune and not (V.graph.cpp_wrapper or repeatable)
+
+
+def emit(
+    recipe: Recipe, tensors: Mapping[str, ir.IRNode], device: torch.device, alternatives: Sequence[Recipe] = ()
+) -> None:
+    """`tensors` holds all that the launches name beside scratch: realised, in the layouts that they were made for.
+
+    Where `tunes()`, there may be other recipes for the same results. The fastest on the first call then runs.
+    """
+    check_package_inputs()
+    if not alternatives:
+        _add(recipe, _given(recipe, tensors), device)
+        runtime.compile_ahead(recipe.launches, device)
+        return
+    recipes = [recipe, *alternatives]
+    given = {name: node for one in recipes for name, node in _given(one, tensors).items()}
+    tuning = TuneNode(recipes, given, _allocate(Tensor.contiguous("token", torch.uint8, [1]), device), device)
+    for number, one in enumerate(recipes):
+        _add(one, _given(one, given), device, (tuning, number))
+
+
+def _given(recipe: Recipe, tensors: Mapping[str, ir.IRNode]) -> dict[str, ir.IRNode]:
+    scratch = {tensor.name for tensor in recipe.scratch}
+    return {name: _storage(tensors[name]) for name in tensor_names(recipe.launches) if name not in scratch}
+
+
+def _add(
+    recipe: Recipe, given: Mapping[str, ir.IRNode], device: torch.device, choice: tuple[TuneNode, int] | None = None
+) -> None:
+    scratch, bound = {tensor.name: tensor for tensor in recipe.scratch}, dict(given)
+    for position, launch in enumerate(recipe.launches):
+        names = tensor_names([launch])
+        fresh = [name for name in names if name not in bound]
+        work = (_work(launch, bound, scratch), choice and (choice[0].key, choice[1])) if launch.shared else None
+        if work is not None and (earlier := _already_done(work)):
+            bound |= {name: earlier.inputs[names.index(name)] for name in fresh}
+        else:
+            bound |= {name: _allocate(scratch[name], device) for name in fresh}
+            LaunchNode(launch, bound, device, work, choice and Gate(*choice, position))
+
+
+def _storage(node: ir.IRNode) -> ir.IRNode:
+    return ir.InputsKernel.unwrap_storage_for_input(ir.ExternKernel.realize_input(node))
+
+
+def _allocate(tensor: Tensor, device: torch.device) -> ir.IRNode:
+    sizes, strides = (list(map(sympy.sympify, values)) for values in (tensor.sizes, tensor.strides))
+    return _storage(empty_strided(sizes, strides, dtype=tensor.dtype, device=device))
+
+
+def _work(launch: Launch, bound: Mapping[str, ir.IRNode], scratch: Mapping[str, Tensor]) -> Hashable:
+    """Equal for launches that fill their scratch alike, whatever their recipes call the tensors."""
+    names = tensor_names([launch])
+    places = tuple(
+        (bound[name].get_name(), bound[name].get_layout().offset)
+        if name in bound
+        else (scratch[name].sizes, scratch[name].strides)
+        for name in names
+    )
+    values = tuple(names.index(value.name) if isinstance(value, Tensor) else value for value in arguments(launch))
+    return Signature.of(launch), places, values
+
+
+def _already_done(work: Hashable) -> LaunchNode | None:
+    """The earlier launch of this work, unless the graph has changed one of its tensors in place since."""
+    changed: set[str] = set()
+    for operation in reversed(V.graph.operations):
+        if isinstance(operation, LaunchNode) and operation.work is not None:
+            if operation.work == work:
+                return None if changed & {node.get_name() for node in operation.inputs} else operation
+        else:
+            changed.update(name for output in operation.get_outputs() for name in output.get_mutation_names())
+    return None
