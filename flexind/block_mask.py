@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
 from torch._dynamo.exc import FailOnRecompileLimitHit, Unsupported
+from torch.fx.experimental.symbolic_shapes import has_static_value
 from torch.nn.attention.flex_attention import BlockMask, _get_mod_type, _ModificationType, _vmap_for_bhqkv
 
 from flexind.backend import backend
@@ -78,11 +79,20 @@ def _dense(mask_mod: MaskMod, indices: list[torch.Tensor]) -> torch.Tensor:
     return keep
 
 
+def _counts(keep: torch.Tensor, blocks: tuple[int, ...]) -> list[int]:
+    return [(keep.shape[2 + axis] + blocks[axis] - 1) // blocks[axis] for axis in (0, 1)]
+
+
 def _traced_lists(
     mask_mod: MaskMod, shape: Shape, device: torch.device, blocks: tuple[int, ...], separate_full: bool
 ) -> list[Any]:
     keep = _dense(mask_mod, [torch.ops.flexind.positions(length, device) for length in shape])
-    return torch.ops.flexind.block_lists(keep, *_static(blocks), separate_full, [])
+    blocks = _static(blocks)
+    counts = _counts(keep, blocks)
+    if torch.compiler.is_exporting():
+        # Export refuses a size that is 1 for only some inputs, so such lists get an empty second row or column.
+        counts = [count if has_static_value(count) else torch.sym_max(count, 2) for count in counts]
+    return torch.ops.flexind.block_lists(keep, blocks, counts, separate_full, [])
 
 
 @functools.cache
@@ -103,16 +113,18 @@ def _eager_lists(
             return _compiled_lists()(mask_mod, shape, device, blocks, separate_full)
         except (Unsupported, FailOnRecompileLimitHit):
             pass  # Torch's function takes mask_mods that Dynamo cannot trace, so this one must too.
-    return operators.lists_of(*_extremes_by_pieces(mask_mod, shape, device, blocks, _PIECE_SCORES[kind]), separate_full)
+    return operators.lists_of(
+        _kept_by_pieces(mask_mod, shape, device, blocks, _PIECE_SCORES[kind]), blocks, separate_full
+    )
 
 
-def _extremes_by_pieces(
+def _kept_by_pieces(
     mask_mod: MaskMod, shape: Shape, device: torch.device, blocks: tuple[int, ...], scores: int
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """`block_extremes` of the whole mask, from pieces of about so many scores."""
+) -> torch.Tensor:
+    """`kept_scores` of the whole mask, from pieces of about so many scores."""
     units = (1, 1, *blocks)
     counts = [-(-length // unit) for length, unit in zip(shape, units, strict=True)]
-    keeps_any, keeps_all = torch.empty((2, *counts), dtype=torch.bool, device=device)
+    kept = torch.empty(counts, dtype=torch.int32, device=device)
     indices = [torch.arange(length, device=device) for length in shape]
     cuts, room = [], scores // math.prod(blocks)
     for count in reversed(counts):
@@ -122,5 +134,5 @@ def _extremes_by_pieces(
     for piece in itertools.product(*cuts):
         parts = zip(indices, piece, units, strict=True)
         keep = _dense(mask_mod, [index[cut.start * unit : cut.stop * unit] for index, cut, unit in parts])
-        keeps_any[piece], keeps_all[piece] = operators.block_extremes(keep, *blocks)
-    return keeps_any, keeps_all
+        kept[piece] = operators.kept_scores(keep, blocks, _counts(keep, blocks))
+    return kept

@@ -13,7 +13,7 @@ from torch.utils._sympy.functions import FloorDiv
 
 from flexind import fallbacks
 from flexind.lowerings import mods, report
-from flexind.lowerings.block_mask_operators import block_extremes, lists_of
+from flexind.lowerings.block_mask_operators import kept_scores, lists_of
 from flexind.lowerings.mods.translate import expression
 from flexind.lowerings.operands import Operands, inline
 from flexind.lowerings.options import Options
@@ -55,12 +55,12 @@ def _with_our_kernels(options: Options, arguments: dict[str, Any]) -> tuple:
     captures = [next(tensors) if isinstance(value, torch.Tensor) else expression(value) for value in values]
     domain = Domain(operands.sizes, *map(operands.sizes.simplify, arguments["keep"].get_size()))
 
-    def side(length: Size, name: str) -> Side:
-        block = int(arguments[name])
-        return Side(length, block, FloorDiv(sympy.sympify(length), block) if arguments["separate_full"] else 0)
+    def side(length: Size, axis: int) -> Side:
+        block, count = int(arguments["blocks"][axis]), operands.sizes.simplify(arguments["counts"][axis])
+        return Side(length, block, count, FloorDiv(sympy.sympify(length), block) if arguments["separate_full"] else 0)
 
     mask = mods.dense_mask(graph, captures, domain)
-    request = Request("lists", domain, mask, side(domain.q_len, "q_block"), side(domain.kv_len, "kv_block"))
+    request = Request("lists", domain, mask, side(domain.q_len, 0), side(domain.kv_len, 1))
     recipe = select_block_mask(request, operands.device, options.template)
     results = [operands.allocate(tensor.name, tensor.dtype, tensor.sizes)[0] for tensor in request.outputs]
     fallbacks.emit(recipe, operands.nodes, operands.torch_device)
@@ -103,10 +103,14 @@ def _is_constant(node: fx.Node) -> bool:
     return node.target in _CONSTANTS or (is_view and _is_constant(node.all_input_nodes[0]))
 
 
-def _with_reductions(keep: ir.TensorBox, q_block: int, kv_block: int, separate_full: bool, captures: Any) -> tuple:
+def _with_reductions(keep: ir.TensorBox, blocks: Any, counts: Any, separate_full: bool, captures: Any) -> tuple:
     """Inductor fuses the mask into the reductions over its blocks."""
-    blocks = int(q_block), int(kv_block)
-    return tuple(inline(lambda dense: lists_of(*block_extremes(dense, *blocks), separate_full), keep))
+    blocks = list(map(int, blocks))
+
+    def lists(dense: torch.Tensor, rows: int, columns: int) -> list[torch.Tensor]:
+        return lists_of(kept_scores(dense, blocks, (rows, columns)), blocks, separate_full)
+
+    return tuple(inline(lists, keep, *counts))
 
 
 def _positions(length: Size, device: torch.device) -> ir.TensorBox:

@@ -13,7 +13,7 @@ SHAPE = (2, 2, 40, 48)
 
 
 def decide(mask, captures, sides, *, summarise):
-    """For each rectangle of the (first, last) pairs in `sides`: may keep any, keeps all, does keep any, does keep all."""
+    """For each rectangle of the (first, last) pairs in `sides`: the two tests, then the two truths."""
     program = translate("mask", mask, captures, SHAPE)
     grid = dict(zip(("b", "h", "q", "kv"), torch.meshgrid(*map(torch.arange, SHAPE), indexing="ij"), strict=True))
     keep = eager(mask, captures, shape=SHAPE)

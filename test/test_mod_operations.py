@@ -14,8 +14,8 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore:There 
 UNARY = """abs neg reciprocal square sqrt rsqrt exp exp2 expm1 log log2 log10 log1p sin cos tan sinh cosh tanh asin acos
     atan asinh acosh atanh erf erfc erfinv lgamma digamma sign sgn floor ceil trunc round frac relu sigmoid logit sinc
     isnan isinf isfinite isposinf signbit nan_to_num deg2rad logical_not"""
-BINARY = """add sub rsub mul div floor_divide remainder fmod pow minimum maximum fmin fmax atan2 hypot copysign logaddexp
-    xlogy heaviside eq ne lt le gt ge logical_and logical_or logical_xor"""
+BINARY = """add sub rsub mul div floor_divide remainder fmod pow minimum maximum fmin fmax atan2 hypot copysign
+    logaddexp xlogy heaviside eq ne lt le gt ge logical_and logical_or logical_xor"""
 ACTIVATIONS = "gelu silu softplus softsign elu selu mish leaky_relu hardtanh hardsigmoid hardswish logsigmoid relu6"
 FLOAT_OPERATIONS = {
     **{name: lambda x, y, name=name: getattr(torch, name)(x) for name in UNARY.split()},

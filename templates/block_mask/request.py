@@ -11,7 +11,7 @@ from flexind.templates.mods.program import INDICES, Mod
 from flexind.templates.mods.ranges import Domain
 from flexind.templates.mods.rectangles import rectangle_tests
 from flexind.templates.problem import BlockList, BlockLists, Sparsity
-from flexind.templates.tensor import Size, Tensor, ceil_div
+from flexind.templates.tensor import Size, Tensor
 
 # The kinds of block. A partial one keeps some scores and drops some, so it has the bits of both others.
 UNDECIDED, FULL, EMPTY, PARTIAL = 0, 1, 2, 3
@@ -23,12 +23,10 @@ class Side:
 
     length: Size
     block: int
+    blocks: Size
+    """Enough to cover the length. Any further ones are empty."""
     may_be_full: Size
     """How many blocks, from the first, may be listed as full. The others count as partial."""
-
-    @property
-    def blocks(self) -> Size:
-        return ceil_div(self.length, self.block)
 
 
 @dataclass(frozen=True)
@@ -87,10 +85,12 @@ class Request:
         tests = rectangle_tests(self.mask, self.domain, summarise=True)
         sides, (b, h, q, kv) = {"q": self.queries, "kv": self.keys}, map(argument, INDICES)
         values: dict[Term, Term] = {}
+        inside = constant(True, torch.bool)
         for name, side in sides.items():
             first = values[argument(f"{name}_first")] = argument(name) * side.block
             rest = size(side.length, torch.int32) - first
             values[argument(f"{name}_last")] = first + minimum(rest, side.block) - 1
+            inside &= rest > 0
         summaries = []
         for each in tests.summaries:
             stored = self._tensor(each.name, each.term.dtype, sides[each.side])
@@ -98,5 +98,5 @@ class Request:
             term = Mod(*substitute([each.term], {q.node: kv.node}))
             summaries.append(BlockSummary(sides[each.side], term, each.reduction == "maximum", stored))
         decided = where(Term(tests.may_keep_any), constant(UNDECIDED, torch.int32), EMPTY)
-        kind = where(Term(tests.keeps_all), FULL, decided)
+        kind = where(inside, where(Term(tests.keeps_all), FULL, decided), EMPTY)
         return Mod(*substitute([kind.node], {old.node: new.node for old, new in values.items()})), tuple(summaries)
