@@ -1,5 +1,7 @@
 """The portable template's kernels, on the GPU at hand or in Triton's interpreter."""
 
+import dataclasses
+
 import pytest
 import torch
 from conftest import GPU, TRITON
@@ -8,7 +10,7 @@ from torch.nn.attention.flex_attention import BlockMask, create_block_mask
 
 from flexind.lowerings.device import describe_device
 from flexind.templates import portable
-from flexind.templates.portable.config import BackwardConfig, Tiling
+from flexind.templates.portable.config import BackwardConfig, Shape, Tiling, defers_loads, forward_config
 
 DEVICE = describe_device(torch.device(TRITON.device, 0))
 
@@ -102,10 +104,7 @@ def test_every_fp8_value_is_read_exactly(dtype):
 
 @pytest.mark.parametrize("access", ["descriptors", "tensor_maps"])
 def test_descriptors(access):
-    if (
-        GPU is not None
-        and access != portable.config.forward_config(DEVICE, portable.config.Shape(64, 64, 2, True)).access
-    ):
+    if GPU is not None and access != forward_config(DEVICE, Shape(64, 64, 2, True)).access:
         pytest.skip("this GPU has no such descriptors")
     inputs = TRITON.qkv(100, batch=2, heads=2, kv_heads=1, head_dim=72, dtype=torch.float16)
     train(*inputs, mask_of(causal, 100, 100), Tiling(64, 64, 4, 2, access))
@@ -116,3 +115,12 @@ def test_offsets_past_32_bits():
     storage = torch.empty(2**31 + 2**28, dtype=torch.float16, device=TRITON.device)
     key = storage.as_strided((1, 1, 18, 16), (0, 0, 2**27, 1)).copy_(TRITON.randn(18, 16))
     train(TRITON.randn(1, 1, 20, 16, dtype=torch.float16), key, key)
+
+
+def test_rows_too_wide_for_shared_memory():
+    device = dataclasses.replace(DEVICE, shared_bytes=16 << 10)
+    raw = RawCall(device, *TRITON.qkv(20, heads=1, head_dim=150))
+    assert defers_loads(device, Shape.of(raw.problem))
+    raw.run(portable.forward(raw.forward()))
+    raw.run(portable.backward(raw.backward()))
+    raw.check()

@@ -1,5 +1,5 @@
 """The template for few queries on many keys, where the time goes into reading the cache."""
 
-from flexind.templates.decode.recipes import forward
+from flexind.templates.decode.recipes import alternatives, forward
 
-__all__ = ["forward"]
+__all__ = ["alternatives", "forward"]

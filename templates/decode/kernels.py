@@ -86,7 +86,8 @@ def merge(results, partials, to_log2: tl.constexpr, walk, packing, splitting, sl
         peak = higher
         mass = mass * decay + tl.sum(masses * factors)
         sums = ()
-        for part in tl.static_range(len(parts)):
-            sums += (weighted[part] * decay[:, None] + tl.sum(parts[part] * factors[:, None], 0)[None, :],)
+        for part in tl.static_range(len(weighted)):
+            scaled = tiles.part_of(partials.weighted, parts, part) * factors[:, None]
+            sums += (weighted[part] * decay[:, None] + tl.sum(scaled, 0)[None, :],)
         weighted = sums
     write_results(results, query, Softmax(peak, mass, weighted), to_log2)

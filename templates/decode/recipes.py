@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import sympy
 import torch
@@ -15,7 +15,7 @@ from flexind.templates.decode.kernels import Partials
 from flexind.templates.entry import Value, triton_launch, view
 from flexind.templates.launch import Launch, Pointer, Recipe, Scalar
 from flexind.templates.portable import arguments
-from flexind.templates.portable.config import Shape
+from flexind.templates.portable.config import Pass, Shape, variants
 from flexind.templates.portable.errors import checked_launch
 from flexind.templates.portable.forward_kernel import Inputs
 from flexind.templates.portable.steps import Steps
@@ -58,7 +58,17 @@ def forward(call: Forward, config: DecodeConfig | None = None) -> Recipe:
     steps += _decode_steps(call, config, work, plan, partials)
     if partials:
         steps += Steps((_merge_launch(call, work, plan, partials),), partials)
-    return steps.recipe("decode", config)
+    return steps.recipe("decode", config, (config.queries, config.tiling.stepped))
+
+
+def alternatives(call: Forward) -> list[DecodeConfig]:
+    problem, config = call.problem, default_config(call.problem)
+    if problem.batch_invariant:  # The winner would depend on the batch that was timed.
+        return []
+    shape = replace(Shape.of(problem), q_block=None)
+    tilings = variants(problem.device, shape, Pass.OUT, config.tiling)
+    splits = (replace(config, programs=max(1, config.programs * halves // 2)) for halves in (1, 3, 4))
+    return [*splits, *(replace(config, tiling=tiling) for tiling in tilings if tiling.held == config.tiling.held)]
 
 
 def _check_few_queries(problem: Problem) -> None:
@@ -70,7 +80,7 @@ def _check_few_queries(problem: Problem) -> None:
 
 def default_config(problem: Problem) -> DecodeConfig:
     # Lists are binding, so heads whose lists differ cannot share a tile.
-    heads = 1 if arguments.lists_vary(problem, 1, by_query=True) else problem.group
+    heads = 1 if problem.lists_vary(1, by_query=True) else problem.group
     queries = min(problem.sizes.hint(problem.q_len), problem.sparsity.q_block if problem.sparsity else _MOST_QUERIES)
     return decode_config(problem.device, Shape.of(problem), heads, queries)
 
@@ -79,12 +89,12 @@ def _divide(problem: Problem, config: DecodeConfig) -> _Work:
     step = config.tiling.stepped
     walk, query_tiles = arguments.walk(problem, config.queries, step, by_query=True)
     packs = problem.kv_heads * -(-problem.group // config.heads)
-    by_head = arguments.lists_vary(problem, 1, by_query=True)
+    by_head = problem.lists_vary(1, by_query=True)
     lines, sharers = problem.batch * query_tiles * (packs if by_head else 1), 1 if by_head else packs
     least_steps = -(-(_INVARIANT_KEYS if problem.batch_invariant else _LEAST_KEYS) // step)
     most = ceil_div(problem.kv_len, least_steps * step)
     wanted: Size | None = Max(1, FloorDiv(sympy.Integer(config.programs), sympy.sympify(sharers)))
-    planned = problem.batch_invariant or ((by_head or arguments.lists_vary(problem, 0, by_query=True)) and most != 1)
+    planned = problem.batch_invariant or ((by_head or problem.lists_vary(0, by_query=True)) and most != 1)
     if problem.batch_invariant:
         # A paged cache's length is that of the whole pool, so it is no useful bound.
         most, wanted = sympy.Integer(_INVARIANT_JOBS) if problem.sparsity else most, None

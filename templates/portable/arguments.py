@@ -15,12 +15,12 @@ from flexind.templates.device import Device, Vendor
 from flexind.templates.entry import Multiple, Value, View, view
 from flexind.templates.launch import Descriptor, Scalar
 from flexind.templates.mods.triton import bind
-from flexind.templates.portable.config import Tiling, operand_dtype, part_widths, precision
+from flexind.templates.portable.config import Shape, Tiling, defers_loads, operand_dtype, part_widths, precision
 from flexind.templates.portable.forward_kernel import Inputs, Results
 from flexind.templates.portable.scores import Scoring
 from flexind.templates.portable.tiles import Matrix
 from flexind.templates.portable.walk import Axis, List, Order, Walk
-from flexind.templates.problem import BlockList, Forward, Problem, Unsupported
+from flexind.templates.problem import Forward, Problem, Unsupported
 from flexind.templates.tensor import Size, Sizes, Tensor, ceil_div
 
 _LARGEST_HEAD_DIM = 512
@@ -79,8 +79,9 @@ def matrix(
             raise Unsupported(f"{problem.device.arch} can read {tensor.dtype} but not write it")
         encoding, tensor = str(tensor.dtype).removeprefix("torch."), replace(tensor, dtype=torch.uint8)
     dim = int(tensor.sizes[3])
-    widths = part_widths(dim)
-    if not _describable(tensor, problem.sizes) or (access == "tensor_maps" and max(widths) > 256):
+    deferred = defers_loads(problem.device, Shape.of(problem))
+    widths = part_widths(dim, deferred=deferred)
+    if deferred or not _describable(tensor, problem.sizes) or (access == "tensor_maps" and max(widths) > 256):
         access = "pointers"
     base, strides = view(tensor, problem.sizes, writes=writes)
     # Constant strides within a tile become immediate offsets, which spares two registers a row.
@@ -98,6 +99,7 @@ def matrix(
         encoding=encoding,
         access=access,
         tensor_maps=tuple(Descriptor(tensor, (1, 1, rows, width)) for width in widths if access == "tensor_maps"),
+        deferred=deferred,
     )
 
 
@@ -176,20 +178,6 @@ def stepped_axis(length: Size, block: int, tile: int, sizes: Sizes) -> Axis:
     return _axis(length, block, tile, ragged=not divides(block, length, sizes), gathered=block % tile != 0)
 
 
-def block_lists(problem: Problem, *, by_query: bool) -> tuple[BlockList, ...]:
-    if problem.sparsity is None:
-        return ()
-    lists = problem.sparsity.by_query if by_query else problem.sparsity.by_key
-    assert lists is not None
-    return (lists.partial,) if lists.full is None else (lists.partial, lists.full)
-
-
-def lists_vary(problem: Problem, axis: int, *, by_query: bool) -> bool:
-    """Whether the block lists differ along an axis: 0 for batch, 1 for heads."""
-    tensors = (t for listed in block_lists(problem, by_query=by_query) for t in (listed.counts, listed.indices))
-    return any(tensor.sizes[axis] != 1 and tensor.strides[axis] != 0 for tensor in tensors)
-
-
 def walk(problem: Problem, held_tile: int, step: int, *, by_query: bool) -> tuple[Walk, Size]:
     """The walk, and the number of held tiles of a head."""
     sizes, sparsity = problem.sizes, problem.sparsity
@@ -197,7 +185,7 @@ def walk(problem: Problem, held_tile: int, step: int, *, by_query: bool) -> tupl
     (held_length, held_block), (stepped_length, stepped_block) = sides if by_query else sides[::-1]
     lists = tuple(
         List(view(listed.counts, sizes), view(listed.indices, sizes), Scalar(listed.indices.sizes[3]))
-        for listed in block_lists(problem, by_query=by_query)
+        for listed in problem.block_lists(by_query=by_query)
     )
     held = held_axis(held_length, held_block or held_tile, held_tile, sizes)
     stepped = stepped_axis(stepped_length, stepped_block or step, step, sizes)

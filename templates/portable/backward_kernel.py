@@ -60,11 +60,13 @@ def _grad_scores(scoring, score_grad, products, scores, grad, at, held):
 
 
 @triton.jit
-def _delta(saved, queries, grad_out, dtype: tl.constexpr):
+def _delta(saved, queries, grad_out, upstream, dtype: tl.constexpr):
     out = tiles.load(saved.out, queries)
     delta = tl.zeros(queries.index.shape, dtype)
-    for part in tl.static_range(len(out)):
-        delta += tl.sum(out[part].to(dtype) * grad_out[part].to(dtype), 1)
+    for part in tl.static_range(len(grad_out.widths)):
+        delta += tl.sum(
+            tiles.part_of(saved.out, out, part).to(dtype) * tiles.part_of(grad_out, upstream, part).to(dtype), 1
+        )
     if saved.grad_lse_log2 is not None:
         delta -= tl.load(tiles.addresses(saved.grad_lse_log2, queries), queries.live, other=0.0).to(dtype) * LOG2_E
     return delta
@@ -89,7 +91,7 @@ def backward_query(inputs, saved, grad_out, rows, grad_query, scoring, score_gra
     empty = log2_mass == MASKED
     query, upstream = tiles.load(inputs.query, queries), tiles.load(grad_out, queries)
     log2_mass = tl.where(empty, 0.0, log2_mass)
-    delta = tl.where(empty, 0.0, _delta(saved, queries, upstream, dtype))
+    delta = tl.where(empty, 0.0, _delta(saved, queries, grad_out, upstream, dtype))
     tl.store(tiles.addresses(rows.log2_mass, queries), log2_mass, queries.live)
     tl.store(tiles.addresses(rows.delta, queries), delta, queries.live)
 
@@ -100,12 +102,12 @@ def backward_query(inputs, saved, grad_out, rows, grad_query, scoring, score_gra
         fetched = fetch(walk, line, number + 1)
         at = mod_indices(queries, step.lanes, False)
         key, value = tiles.load(inputs.key, step.lanes), tiles.load(inputs.value, step.lanes)
-        products = tiles.inner_products(query, key, dtype, scoring.precision)
+        products = tiles.inner_products(inputs.query, query, inputs.key, key, scoring)
         scores, _ = masked_scores(scoring, products, at, step, 0)
         probabilities = _probabilities(scoring, scores, log2_mass[:, None], peak)
-        grad = probabilities * (tiles.inner_products(upstream, value, dtype, scoring.precision) - delta[:, None])
+        grad = probabilities * (tiles.inner_products(grad_out, upstream, inputs.value, value, scoring) - delta[:, None])
         grad = _grad_scores(scoring, score_grad, products, scores, grad, at, queries)
-        total = tiles.add_weighted(total, grad, key, scoring.precision)
+        total = tiles.add_weighted(total, grad, inputs.key, key, scoring)
     tiles.store(grad_query, queries, tiles.times(total, scoring.scale))
 
 
@@ -138,16 +140,16 @@ def backward_key(inputs, grad_out, rows, grads, scoring, score_grad, walk, order
             query, upstream = tiles.load(inputs.query, step.lanes), tiles.load(grad_out, step.lanes)
             log2_mass = _across(rows.log2_mass, step.lanes)
             peak = None if rows.peak is None else _across(rows.peak, step.lanes)
-            products = tiles.inner_products(key, query, dtype, scoring.precision)
+            products = tiles.inner_products(inputs.key, key, inputs.query, query, scoring)
             scores, _ = masked_scores(scoring, products, at, step, 0)
             probabilities = _probabilities(scoring, scores, log2_mass, peak)
             if grads.of_value:
-                value_total = tiles.add_weighted(value_total, probabilities, upstream, scoring.precision)
+                value_total = tiles.add_weighted(value_total, probabilities, grad_out, upstream, scoring)
             if grads.of_key:
-                grad = tiles.inner_products(value, upstream, dtype, scoring.precision)
+                grad = tiles.inner_products(inputs.value, value, grad_out, upstream, scoring)
                 grad = probabilities * (grad - _across(rows.delta, step.lanes))
                 grad = _grad_scores(scoring, score_grad, products, scores, grad, at, keys)
-                key_total = tiles.add_weighted(key_total, grad, query, scoring.precision)
+                key_total = tiles.add_weighted(key_total, grad, inputs.query, query, scoring)
     report(errors, block_status(walk, bad))
     if grads.of_key:
         tiles.store(grads.key, keys, tiles.times(key_total, scoring.scale))

@@ -16,6 +16,10 @@ from flexind.templates.problem import Problem
 SMALLEST_TILE = 16
 """Triton's products need this many rows and columns."""
 
+_DEFERRED_WIDTH = 64
+_READS_SHARED = ("sm_90", "sm_100", "sm_103")
+"""Their matrix instructions read shared memory while the next tile arrives, which takes one more buffer."""
+
 Access = Literal["pointers", "descriptors", "tensor_maps"]
 
 
@@ -83,8 +87,10 @@ def power_of_two_from(number: int) -> int:
     return max(SMALLEST_TILE, 1 << (number - 1).bit_length())
 
 
-def part_widths(dim: int) -> tuple[int, ...]:
-    """One or two powers of two that cover a head dim."""
+def part_widths(dim: int, *, deferred: bool = False) -> tuple[int, ...]:
+    """One or two powers of two that cover a head dim, or many narrow ones where loads are deferred."""
+    if deferred and dim > _DEFERRED_WIDTH:
+        return (_DEFERRED_WIDTH,) * -(-dim // _DEFERRED_WIDTH)
     whole = power_of_two_from(dim)
     rest = power_of_two_from(dim - whole // 2)
     return (whole // 2, rest) if whole // 2 + rest < whole else (whole,)
@@ -111,7 +117,7 @@ def nvidia(device: Device, shape: Shape, kind: Pass) -> Tiling:
     words = shape.accumulated(kind)
     if not shape.tensor_cores or words > 256:
         return _narrow(device, shape, kind)
-    if device.arch not in ("sm_90", "sm_100", "sm_103"):
+    if device.arch not in _READS_SHARED:
         # These hold a product's left operand in registers too.
         return Tiling(128 if kind is Pass.OUT and words <= 128 else 64, 64 if words <= 128 else 32, 4, 2)
     if words <= 64:
@@ -161,11 +167,22 @@ def shared_bytes(device: Device, shape: Shape, kind: Pass, tiling: Tiling) -> in
     scores = tiling.held * tiling.stepped
     mods = shape.mod_tiles * scores * 4 * tiling.stages
     weights = 0 if shape.itemsize == 2 and tiling.held >= 16 * tiling.warps else scores * max(shape.itemsize, 4)
-    stepped = tiling.stages * tiling.stepped * (row + (0 if kind.holds_queries else 8))
+    buffers = tiling.stages
+    if device.vendor is Vendor.NVIDIA and not (device.arch in _READS_SHARED and tiling.held >= 64):
+        buffers = max(buffers - 1, 1)
+    elif device.vendor is Vendor.NVIDIA and device.arch != "sm_90" and kind is not Pass.OUT:
+        weights += scores * shape.itemsize * 2
+    stepped = buffers * tiling.stepped * (row + (0 if kind.holds_queries else 8))
     if device.vendor is not Vendor.NVIDIA:
         # The held tiles pass through to registers before the loop.
         return max(held, stepped + weights + mods)
     return held + stepped + weights + mods + 2048
+
+
+def defers_loads(device: Device, shape: Shape) -> bool:
+    """Whether even the smallest tiles are too large to keep whole, as for fp32 at head dim 512 in 99 KB."""
+    smallest = Tiling(SMALLEST_TILE, SMALLEST_TILE, 4, 1)
+    return 0 < device.shared_bytes < shared_bytes(device, shape, Pass.GRAD_KEY, smallest)
 
 
 def _with_held(tiling: Tiling, held: int) -> Tiling:
@@ -200,6 +217,8 @@ def _within_blocks(tiling: Tiling, held_block: int | None, stepped_block: int | 
 def fitted(device: Device, shape: Shape, kind: Pass, tiling: Tiling) -> Tiling:
     """The wanted tiling, cut down to the mask's blocks and the device's shared memory."""
     blocks = (shape.q_block, shape.kv_block) if kind.holds_queries else (shape.kv_block, shape.q_block)
+    if defers_loads(device, shape):
+        return replace(tiling, held=SMALLEST_TILE, stepped=SMALLEST_TILE, warps=4, stages=1)
     for smaller in _ever_smaller(_within_blocks(tiling, *blocks)):
         if device.vendor is Vendor.CPU or shared_bytes(device, shape, kind, smaller) <= device.shared_bytes:
             break
@@ -228,3 +247,15 @@ def backward_config(device: Device, shape: Shape) -> BackwardConfig:
         return BackwardConfig(query, tiling_for(device, shape, Pass.GRAD_KEY_VALUE), None)
     # Computing the scores once more costs less than spilling two accumulators.
     return BackwardConfig(query, tiling_for(device, shape, Pass.GRAD_KEY), tiling_for(device, shape, Pass.GRAD_VALUE))
+
+
+def variants(device: Device, shape: Shape, kind: Pass, tiling: Tiling) -> list[Tiling]:
+    """Neighbours of a tiling that are worth timing. Narrow masks favour small tiles, and dense ones large."""
+    held, stepped = max(tiling.held // 2, SMALLEST_TILE), max(tiling.stepped // 2, SMALLEST_TILE)
+    wanted = (
+        _with_held(tiling, held if tiling.held >= 128 else 2 * tiling.held),
+        replace(tiling, stepped=stepped),
+        replace(tiling, stepped=min(2 * tiling.stepped, 128)),
+        replace(tiling, stages=tiling.stages + 1 if tiling.stages < 3 else 2),
+    )
+    return [fitted(device, shape, kind, variant) for variant in wanted]

@@ -56,7 +56,7 @@ def attend(inputs, scoring, walk, line, queries, kv_head, first, last, weighs: t
         step = take_step(walk, line, number, fetched, queries.b, kv_head)
         fetched = fetch(walk, line, number + 1)
         bad |= step.bad
-        products = tiles.inner_products(query, tiles.load(inputs.key, step.lanes), dtype, scoring.precision)
+        products = tiles.inner_products(inputs.query, query, inputs.key, tiles.load(inputs.key, step.lanes), scoring)
         scores, faults = masked_scores(scoring, products, mod_indices(queries, step.lanes, False), step, faults)
         higher = tl.maximum(peak, tl.max(scores, 1))
         shift = finite_or_zero(higher)
@@ -66,7 +66,7 @@ def attend(inputs, scoring, walk, line, queries, kv_head, first, last, weighs: t
         mass = mass * decay + tl.sum(weights, 1)
         if weighs:
             value = tiles.load(inputs.value, step.lanes)
-            weighted = tiles.add_weighted(tiles.times(weighted, decay[:, None]), weights, value, scoring.precision)
+            weighted = tiles.add_weighted(tiles.times(weighted, decay[:, None]), weights, inputs.value, value, scoring)
     return Softmax(peak, mass, weighted), block_status(walk, bad) | fault_status(scoring, faults, queries)
 
 

@@ -13,7 +13,15 @@ from flexind.templates.mods.program import Mod, in_order
 from flexind.templates.mods.triton import bind
 from flexind.templates.portable import arguments, backward_kernel, forward_kernel
 from flexind.templates.portable.backward_kernel import KeyGradients, Rows, Saved
-from flexind.templates.portable.config import BackwardConfig, Pass, Shape, Tiling, backward_config, forward_config
+from flexind.templates.portable.config import (
+    BackwardConfig,
+    Pass,
+    Shape,
+    Tiling,
+    backward_config,
+    forward_config,
+    variants,
+)
 from flexind.templates.portable.errors import checked_launch
 from flexind.templates.portable.exact_sums import ExactSums
 from flexind.templates.portable.steps import Steps
@@ -35,9 +43,8 @@ def forward(call: Forward, config: Tiling | None = None) -> Recipe:
         "order": order,
     }
     options = arguments.error_options(problem, tiling)
-    return checked_launch("portable_forward", forward_kernel.forward, tree, programs, **options).recipe(
-        "portable", tiling
-    )
+    steps = checked_launch("portable_forward", forward_kernel.forward, tree, programs, **options)
+    return steps.recipe("portable", tiling, (tiling.held, tiling.stepped))
 
 
 def backward(call: Backward, config: BackwardConfig | None = None) -> Recipe:
@@ -53,6 +60,16 @@ def backward(call: Backward, config: BackwardConfig | None = None) -> Recipe:
             call, config.value, rows, Pass.GRAD_VALUE
         )
     return steps.recipe("portable", config)
+
+
+def alternatives(call: Forward | Backward) -> list[Tiling] | list[BackwardConfig]:
+    device, shape = call.problem.device, Shape.of(call.problem)
+    if isinstance(call, Forward):
+        return [] if call.problem.batch_invariant else variants(device, shape, Pass.OUT, forward_config(device, shape))
+    config = backward_config(device, shape)
+    queries = variants(device, shape, Pass.GRAD_QUERY, config.query)
+    keys = variants(device, shape, Pass.GRAD_KEY if config.value else Pass.GRAD_KEY_VALUE, config.key)
+    return [*(replace(config, query=query) for query in queries[:3]), *(replace(config, key=key) for key in keys[:3])]
 
 
 def _query_steps(call: Backward, tiling: Tiling, rows: Rows) -> Steps:
@@ -121,7 +138,7 @@ def _key_steps(call: Backward, tiling: Tiling, rows: Rows, kind: Pass) -> Steps:
         "score_grad": _bound_gradient(problem, score_grad),
         "walk": walk,
         "order": order,
-        "fused": 1 if arguments.lists_vary(problem, 1, by_query=False) else problem.group,
+        "fused": 1 if problem.lists_vary(1, by_query=False) else problem.group,
     }
     options = arguments.error_options(problem, tiling, mods=False)
     return checked_launch(f"portable_{kind.value}", backward_kernel.backward_key, tree, programs, **options)

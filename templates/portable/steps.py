@@ -16,5 +16,5 @@ class Steps:
     def __add__(self, later: Steps) -> Steps:
         return Steps(self.launches + later.launches, self.scratch + later.scratch)
 
-    def recipe(self, template: str, config: object) -> Recipe:
-        return Recipe(template, config, self.launches, self.scratch)
+    def recipe(self, template: str, config: object, tile: tuple[int, int] | None = None) -> Recipe:
+        return Recipe(template, config, self.launches, self.scratch, tile)

@@ -28,6 +28,8 @@ class Matrix(NamedTuple):
     access: Value
     """"pointers", "descriptors" (made in the kernel) or "tensor_maps" (made by the host)."""
     tensor_maps: Value
+    deferred: Value
+    """Rows are too wide for shared memory, so each part is read anew where a product needs it."""
 
 
 class Lanes(NamedTuple):
@@ -97,7 +99,7 @@ def _load_part(matrix, lanes, part: tl.constexpr):
         values = descriptor.load([lanes.start, matrix.starts[part]])
     else:
         pointers, inside = _elements(matrix, lanes, part)
-        values = tl.load(pointers, inside, other=0.0)
+        values = tl.load(pointers, inside, other=0.0, volatile=matrix.deferred)
     if matrix.encoding != "":
         values = _decode_fp8(values, matrix.encoding)
     return values.to(dtype_named(matrix.operand))
@@ -106,10 +108,19 @@ def _load_part(matrix, lanes, part: tl.constexpr):
 @triton.jit
 def load(matrix, lanes):
     """Columns past the head dim and rows past the length are zero."""
-    tile = ()
-    for part in tl.static_range(len(matrix.widths)):
-        tile += (_load_part(matrix, lanes, part),)
+    if matrix.deferred:
+        tile = lanes
+    else:
+        tile = ()
+        for part in tl.static_range(len(matrix.widths)):
+            tile += (_load_part(matrix, lanes, part),)
     return tile
+
+
+@triton.jit
+def part_of(matrix, tile, part: tl.constexpr):
+    """A part of what `load` returned."""
+    return _load_part(matrix, tile, part) if matrix.deferred else tile[part]
 
 
 @triton.jit
@@ -136,19 +147,22 @@ def times(tile, factor):
 
 
 @triton.jit
-def inner_products(left, right, dtype: tl.constexpr, precision: tl.constexpr):
+def inner_products(left_matrix, left, right_matrix, right, scoring):
     """left @ right.T"""
-    products = tl.zeros([left[0].shape[0], right[0].shape[0]], dtype)
-    for part in tl.static_range(len(left)):
-        products = tl.dot(left[part], tl.trans(right[part]), products, input_precision=precision, out_dtype=dtype)
+    dtype: tl.constexpr = dtype_named(scoring.dtype)
+    products = None
+    for part in tl.static_range(len(left_matrix.widths)):
+        rows, columns = part_of(left_matrix, left, part), tl.trans(part_of(right_matrix, right, part))
+        products = tl.dot(rows, columns, products, input_precision=scoring.precision, out_dtype=dtype)
     return products
 
 
 @triton.jit
-def add_weighted(total, weights, tile, precision: tl.constexpr):
+def add_weighted(total, weights, matrix, tile, scoring):
     """total + weights @ tile"""
-    operand = weights.to(tile[0].dtype)
+    operand = weights.to(dtype_named(matrix.operand))
     result = ()
-    for part in tl.static_range(len(tile)):
-        result += (tl.dot(operand, tile[part], total[part], input_precision=precision, out_dtype=weights.dtype),)
+    for part in tl.static_range(len(total)):
+        rows = part_of(matrix, tile, part)
+        result += (tl.dot(operand, rows, total[part], input_precision=scoring.precision, out_dtype=weights.dtype),)
     return result
