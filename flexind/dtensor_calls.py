@@ -49,14 +49,15 @@ class _FlexAttention(higher_order_ops.FlexAttentionHigherOrderVariable):
 
 
 class _ShardedFlexAttention(higher_order_ops.FlexAttentionHigherOrderVariable):
+    """Dynamo's own handling of the operator, which writes another target into the graph."""
+
     def create_wrapped_node(self, tx: Any, query: Any, *rest: Any) -> Any:
         from torch.distributed.tensor.experimental import implicit_replication
 
-        with higher_order_ops.discard_graph_changes(tx):
-            local = query.call_method(tx, "to_local", [], {}) if _any_dtensor([query]) else query
+        local = query.call_method(tx, "to_local", [], {}) if _any_dtensor([query]) else query
         # A mod may combine plain captures with DTensors. It runs on local tensors in the end.
         with implicit_replication():
-            return super().create_wrapped_node(tx, local, *rest)
+            return _FlexAttention(torch.ops.higher_order.flex_attention).create_wrapped_node(tx, local, *rest)
 
 
 def _name_the_rank(tx: Any, target: Callable[..., Any]) -> None:

@@ -28,7 +28,7 @@ def sharded_flex_attention(
     *,
     cache_key: str = "",
 ) -> tuple[Tensor, ...]:
-    """Runs above autograd, which therefore derives the backward's collectives. `cache_key` is only to be seen in graphs."""
+    """Runs above autograd, which therefore derives the backward's collectives."""
     shards = Shards.of(query, key, value)
     score = Mod(score_mod, tuple(map(shards.local_capture, score_captures)))
     mask = Mask.from_tuple(

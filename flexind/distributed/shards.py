@@ -77,7 +77,7 @@ class Shards:
         source = _on_mesh(tensor, self.mesh)
         placements = self._placements(split)
         if source.placements != placements or source is not tensor:
-            source = source.redistribute(placements=placements)
+            source = redistributed(source, placements)
         summed = [axis is not None and axis not in split for axis in self.axes]
         grads = [Partial() if sums else placement for sums, placement in zip(summed, placements, strict=True)]
         return source.to_local(grad_placements=grads)
@@ -97,10 +97,9 @@ class Shards:
 
     def local_capture(self, capture: Any) -> Any:
         """Mods use global indices, so each rank needs the whole of a tensor that they read."""
-        if isinstance(capture, DTensor) and capture.device_mesh != self.mesh:
-            capture = capture.full_tensor()
-        elif isinstance(capture, DTensor):
-            capture = capture.redistribute(placements=self._placements(()))
+        if isinstance(capture, DTensor):
+            whole = redistributed(capture, [Replicate()] * capture.device_mesh.ndim)
+            capture = whole if whole.device_mesh == self.mesh else whole.to_local()
         is_shared = isinstance(capture, DTensor) or (isinstance(capture, Tensor) and capture.requires_grad)
         return self.local(capture, ()) if is_shared else capture
 
@@ -116,6 +115,26 @@ class Shards:
 
     def _placements(self, split: Container[int]) -> tuple[Placement, ...]:
         return tuple(Shard(axis) if axis is not None and axis in split else Replicate() for axis in self.axes)
+
+
+def redistributed(tensor: DTensor, placements: Sequence[Placement]) -> DTensor:
+    """`DTensor.redistribute`, by one mesh dimension at a time where several split an axis unevenly.
+
+    If those dimensions have been flattened, torch 2.11 to 2.16 merge their gathers into one, which misplaces rows.
+    """
+    mesh, current = tensor.device_mesh, list(tensor.placements)
+    splits = [
+        (size, [mesh.size(dim) for dim, placement in enumerate(side) if placement.is_shard(axis)])
+        for side in (current, placements)
+        for axis, size in enumerate(tensor.shape)
+    ]
+    if not any(len(ranks) > 1 and size % math.prod(ranks) for size, ranks in splits):
+        return tensor.redistribute(placements=placements)
+    gathers = [(dim, Replicate()) for dim in reversed(range(mesh.ndim)) if current[dim] != placements[dim]]
+    for dim, placement in [*gathers, *enumerate(placements)]:
+        current[dim] = placement
+        tensor = tensor.redistribute(placements=tuple(current))
+    return tensor
 
 
 def _on_mesh(tensor: Tensor, mesh: DeviceMesh) -> DTensor:
