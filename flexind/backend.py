@@ -58,7 +58,8 @@ class Backend:
             # mode="lite" would skip our passes along with the rewrites that it means to avoid.
             inductor.config |= dict.fromkeys(_PASS_SWITCHES, True) | dict.fromkeys(_REWRITE_SWITCHES, False)
         sdpa_calls.rewrite(graph, resolved)
-        return inductor(graph, example_inputs)
+        with compat.tangents_like_outputs():
+            return inductor(graph, example_inputs)
 
     def reset(self) -> None:
         from torch._inductor.cudagraph_trees import reset_cudagraph_trees

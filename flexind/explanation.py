@@ -38,12 +38,12 @@ class Explanation:
     def draw(self, call: int = 0, *, batch: int = 0, head: int = 0, width: int = 64) -> str:
         """The mask of one forward call as text, with queries downwards. A blank is a tile that has no score to compute.
 
-        The darker a character, the more of its scores the mask keeps. One stands for several tiles where `width` demands.
+        The darker a character, the more of its scores the mask keeps. Tiles share one where `width` demands.
         """
         decision = self.calls[call]
         if decision.probe is None or not decision.probe.has_run:
             raise ValueError(f"call {call} has no mask to draw: it is no forward call that ran on a flexind kernel")
-        batches, heads, q_len, kv_len = decision.probe.sizes
+        batches, heads, q_len, _ = decision.probe.sizes
         if not (0 <= batch < batches and 0 <= head < heads and width > 0):
             raise ValueError(f"call {call} has {batches} batch entries and {heads} heads, and a width must be positive")
         tile = decision.tile or _DEFAULT_TILE
@@ -60,7 +60,7 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Expla
     """Compiles and runs the call once under `flexind.config`, but never strictly. Backwards are only compiled."""
     # Dynamo keeps what it compiled on the code object, so a new one is neither served by nor added to an older cache.
     fresh = types.FunctionType(_call.__code__.replace(), globals())
-    options = {"flexind.strict": False, "fx_graph_cache": False, "fx_graph_remote_cache": False, "cpp_wrapper": False}
+    options = {"flexind.strict": False, "fx_graph_cache": False, "fx_graph_remote_cache": False}
     with (
         torch._functorch.config.patch(enable_autograd_cache=False, force_non_lazy_backward_lowering=True),
         report.recording() as decisions,

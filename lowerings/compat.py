@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
+import torch._functorch.config
 import torch.nn.attention.flex_attention
 import torch.nn.attention.varlen
 
@@ -30,6 +32,11 @@ def hide_tensor_divisors(graph: torch.fx.Graph) -> None:
                 synonym = graph.call_function(aten.true_divide.Tensor, node.args)
             node.replace_all_uses_with(synonym, propagate_meta=True)
             graph.erase_node(node)
+
+
+def tangents_like_outputs() -> AbstractContextManager[None]:
+    """2.11 expects contiguous gradients, and so copies that of a transposed output. Later ones have this default."""
+    return torch._functorch.config.patch(guess_tangent_strides_as_outputs=True)
 
 
 def varlen_out_operators() -> tuple[Any, ...]:

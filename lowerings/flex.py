@@ -8,8 +8,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch._inductor import ir, lowering
+from torch import fx
+from torch._inductor import config, ir, lowering
+from torch._inductor.decomposition import select_decomp_table
 from torch._inductor.virtualized import V
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from flexind.lowerings import attention, mods
 from flexind.lowerings.attention import Inputs, Saved
@@ -60,7 +63,7 @@ def backward(options: Options, *arguments: Any) -> tuple:
     else:
         problem, captures = _describe(operands, inputs, score_mod, settings, backward=True)
         targets = [None if node is None else operands.bind(f"grad_capture_{i}", node) for i, node in enumerate(sums)]
-        score_grad = problem.score_mod and mods.score_grad(joint.graph_module, captures, targets, Domain.of(problem))
+        score_grad = problem.score_mod and mods.score_grad(_decomposed(joint), captures, targets, Domain.of(problem))
         orders = [dim_order(grad) for grad in V.graph.current_node.meta["val"][:3]]
         grads = attention.lower_backward(operands, problem, options, saved, score_grad, orders)
     capture_grads = tuple(
@@ -68,6 +71,12 @@ def backward(options: Options, *arguments: Any) -> tuple:
         for node, capture in zip(sums, settings.score_captures, strict=True)
     )
     return *grads, capture_grads
+
+
+def stock_can_run(node: fx.Node) -> bool:
+    """Stock's CPU kernel yields the output alone, and has no backward."""
+    is_forward = len(node.meta["val"]) == 3
+    return node.meta["val"][0].device.type != "cpu" or (is_forward and all(user.args[1] == 0 for user in node.users))
 
 
 def _start(inputs: Inputs, settings: _Settings) -> Operands:
@@ -88,8 +97,8 @@ def _describe(
     mask_captures = _bind_captures(operands, "mask_capture", settings.mask_captures)
     problem = dataclasses.replace(
         problem,
-        score_mod=mods.score_mod(score_mod.graph_module, score_captures, domain),
-        mask_mod=mods.mask_mod(settings.block_mask[-1].graph_module, mask_captures, domain),
+        score_mod=mods.score_mod(_decomposed(score_mod), score_captures, domain),
+        mask_mod=mods.mask_mod(_decomposed(settings.block_mask[-1]), mask_captures, domain),
         sparsity=sparsity,
     )
     return problem, score_captures
@@ -102,6 +111,15 @@ def _sparsity(operands: Operands, problem: Problem, block_mask: tuple, *, backwa
         return None
     by_key = None if block_mask[6] is None else block_mask[6:10]
     return sparsity_of(operands, problem, (q_block, kv_block), block_mask[2:6], by_key, backward=backward)
+
+
+def _decomposed(mod: ir.Subgraph) -> fx.GraphModule:
+    """The mod in Inductor's core operators, which it is in already unless mode="lite" is set."""
+    if not config.selective_decompose:
+        return mod.graph_module
+    examples = [node.meta["val"] for node in mod.graph_module.graph.find_nodes(op="placeholder")]
+    with V.fake_mode:
+        return make_fx(mod.graph_module, select_decomp_table())(*examples)
 
 
 def _bind_captures(operands: Operands, name: str, captures: Sequence[Any]) -> list[Tensor | Size | float]:

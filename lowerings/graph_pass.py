@@ -25,6 +25,8 @@ from flexind.lowerings.operands import by_name
 from flexind.lowerings.options import Options
 from flexind.templates.problem import Unsupported
 
+_FLEX = (torch.ops.higher_order.flex_attention, torch.ops.higher_order.flex_attention_backward)
+
 LOWERINGS: dict[Any, Callable[..., tuple]] = {
     torch.ops.higher_order.flex_attention: flex.forward,
     torch.ops.higher_order.flex_attention_backward: flex.backward,
@@ -92,7 +94,11 @@ def _lowering(operator: Any, options: Options) -> Callable[..., Any]:
         try:
             return LOWERINGS[operator](options, *arguments)
         except Unsupported as reason:
-            report.declined(report.Site.of(node), reason, options)
+            site = report.Site.of(node)
+            if operator in _FLEX and not options.strict and not flex.stock_can_run(node):
+                message = f"{site} has no kernel. PyTorch's cannot train or give a log-sum-exp on the CPU, and {reason}"
+                raise NotImplementedError(message) from None
+            report.declined(site, reason, options)
             return _stock(operator, node, args, kwargs)
 
     name = f"flexind_{report.operator_name(operator)}"

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch._inductor.virtualized import V
 
 from flexind.lowerings.mask_probe import MaskProbe
 from flexind.lowerings.operands import Operands, named_arguments
@@ -100,7 +101,8 @@ def taken(site: Site, operands: Operands, call: Forward | Backward, recipe: Reci
     is_recorded = _recorded.get() is not None
     if is_recorded or log.isEnabledFor(logging.INFO):
         kernels = tuple(launch.kernel.name for launch in recipe.launches)
-        probe = MaskProbe(operands, call.problem) if is_recorded and isinstance(call, Forward) else None
+        is_probed = is_recorded and isinstance(call, Forward) and not V.graph.cpp_wrapper
+        probe = MaskProbe(operands, call.problem) if is_probed else None
         mask = _describe_mask(call.problem)
         _note(Decision(site, recipe.template, "", recipe.config, kernels, mask, recipe.tile, probe))
 

@@ -5,7 +5,7 @@ import math
 
 import pytest
 import torch
-from conftest import CPU
+from conftest import CPU, TARGETS
 from oracle import check_function
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention as sdpa
@@ -104,6 +104,22 @@ def test_autocast_and_checkpointing(native):
     assert ours.dtype == torch.bfloat16
     grads = [torch.autograd.grad(out.square().sum(), inputs) for out in (ours, theirs)]
     torch.testing.assert_close((ours, grads[0]), (theirs, grads[1]), atol=0.25, rtol=0.05)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", ["FLASH_ATTENTION", "CUDNN_ATTENTION", "EFFICIENT_ATTENTION"])
+def test_each_of_a_gpus_operators(backend):
+    def attend(q, k, v, keep, bias):
+        masks = (
+            [] if backend == "FLASH_ATTENTION" else [keep, bias if backend == "EFFICIENT_ATTENTION" else bias.detach()]
+        )
+        return sdpa(q, k, v, is_causal=True) + sum(sdpa(q, k, v, mask) for mask in masks) + 0 * bias.sum()
+
+    target = TARGETS[-1]
+    keep = torch.rand(2, 1, 203, 203, device=target.device) < 0.5
+    inputs = (*target.qkv(203, batch=2, requires_grad=True), keep, target.randn(2, 203, 203, requires_grad=True))
+    with sdpa_kernel(getattr(SDPBackend, backend)):
+        check(target, attend, *inputs)
 
 
 def test_repeated_heads_are_read_once(native):

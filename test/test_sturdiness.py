@@ -1,0 +1,84 @@
+"""Compiles that race, die or meet a damaged cache still end in a right result."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from conftest import GPU
+from oracle import check_attention
+from torch.nn.attention.flex_attention import flex_attention
+
+SCRIPT = f"""
+import torch
+from torch.nn.attention.flex_attention import flex_attention
+
+q, k, v = torch.randn(3, 1, 2, 128, 64, device={GPU or "cpu"!r}, dtype=torch.bfloat16).unbind()
+out = torch.compile(flex_attention, backend="flexind", options={{"flexind.strict": True}})(q, k, v)
+torch.testing.assert_close(out.double(), (q.double() @ k.double().mT / 8).softmax(-1) @ v.double(), atol=0.02, rtol=0)
+"""
+
+
+def start(cache):
+    environment = os.environ | {"TORCHINDUCTOR_CACHE_DIR": str(cache), "TRITON_INTERPRET": "0"}
+    command = [sys.executable, "-c", SCRIPT]
+    return subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, text=True, start_new_session=True)
+
+
+def finish(process):
+    _, errors = process.communicate(timeout=600)
+    assert process.returncode == 0, errors
+
+
+def holds_a_kernel_source(cache):
+    sources = (path for pattern in ("*/*.cpp", "*/*.py") for path in cache.glob(pattern))
+    return any("flexind_" in path.read_text() for path in sources)
+
+
+@pytest.mark.slow
+def test_a_cache_survives_a_kill_two_writers_and_damage(tmp_path):
+    victim = start(tmp_path)
+    while victim.poll() is None and not holds_a_kernel_source(tmp_path):
+        time.sleep(0.02)
+    os.killpg(victim.pid, signal.SIGKILL)
+    victim.communicate()
+    assert victim.returncode == -signal.SIGKILL
+
+    for process in [start(tmp_path), start(tmp_path)]:
+        finish(process)
+
+    graphs = [
+        path for folder in ("fxgraph", "aotautograd") for path in (tmp_path / folder).rglob("*") if path.is_file()
+    ]
+    binaries = [
+        path for kind in ("*.so", "*.cubin") for path in tmp_path.rglob(kind) if b"flexind" in path.read_bytes()
+    ]
+    assert graphs and binaries
+    for entries in (graphs, binaries):
+        for path in entries:
+            path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
+        finish(start(tmp_path))
+
+
+def test_threads_compile_and_train_at_once(native):
+    def train(inputs):
+        check_attention(native.compile(flex_attention)(*inputs), *inputs)
+
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(train, [native.qkv(batch=batch, requires_grad=True) for batch in (1, 2, 1)]))
+
+
+def test_an_old_torch_gets_one_message(run_python):
+    script = """
+import torch
+torch.__version__ = "2.9.1+cpu"
+try:
+    import flexind
+    flexind.config
+except ImportError as error:
+    print(error)
+"""
+    assert run_python(script) == "flexind needs torch 2.11 or newer, and this is torch 2.9.1+cpu\n"
