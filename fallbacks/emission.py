@@ -64,7 +64,9 @@ def _add(
 
 
 def _storage(node: ir.IRNode) -> ir.IRNode:
-    return ir.InputsKernel.unwrap_storage_for_input(ir.ExternKernel.realize_input(node))
+    # Not realize_input: it copies a bare buffer, and a result would be written to the copy.
+    node.realize()
+    return ir.InputsKernel.unwrap_storage_for_input(node)
 
 
 def _allocate(tensor: Tensor, device: torch.device) -> ir.IRNode:

@@ -37,6 +37,10 @@ static inline void check_size(int input, size_t axis, int64_t size, const Dimens
   refuse(input, found + ", outside the exported range of " + std::to_string(wanted.least) + " to " + most);
 }
 
+static inline void check_not_zero(int64_t size) {
+  if (size < 1) throw std::runtime_error("flexind: a package cannot run attention with a batch or a length of 0");
+}
+
 // An input of other strides is replaced by a copy, unless the model writes to it.
 template <size_t Rank>
 static void conform(int input, RAIIAtenTensorHandle& tensor, const Dimension (&wanted)[Rank], bool written) {

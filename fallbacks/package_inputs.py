@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,14 +20,15 @@ from flexind.fallbacks import symbols
 _HEADER = Path(__file__).with_suffix(".h")
 
 
-def check_package_inputs() -> None:
+def check_package_inputs(not_zero: Sequence[sympy.Expr] = ()) -> None:
     """Under AOTInductor, makes the graph being lowered refuse inputs that it was not compiled for."""
     if V.aot_compilation and V.graph.cpp_wrapper and not V.graph.is_const_graph:
-        _Prologue()
+        _Prologue(not_zero)
 
 
 class _Prologue(ir.ExternKernel):
-    def __init__(self) -> None:
+    def __init__(self, not_zero: Sequence[sympy.Expr]) -> None:
+        self.not_zero = [sympy.sympify(size) for size in not_zero]
         super().__init__(None, ir.NoneLayout(device=None), [])
         self.name = V.graph.register_buffer(self)
         V.graph.register_operation(self)
@@ -54,7 +55,8 @@ def _lines(wrapper: Any, inputs: Mapping[int, ir.InputBuffer]) -> Iterator[str]:
         described = f"a {rank}-D {dtype} tensor on {device}"
         yield f'flexind_inputs::check_kind({number}, {buffer.get_name()}, {kind}, "{described}");'
     # Inductor 2.11 solves in floating point, where a third of 3*s - 1 may come out short, and tries one order only.
-    for symbol, formula in symbols.solve(symbols.input_sizes()).items():
+    solved = symbols.solve(symbols.input_sizes())
+    for symbol, formula in solved.items():
         yield f"{'' if symbols.is_assigned(wrapper, symbol) else 'int64_t '}{symbol} = {cexpr(formula)};"
     if is_gpu(wrapper.device):  # A copy belongs on the caller's stream.
         guard = get_device_op_overrides(wrapper.device).cpp_aoti_stream_guard()
@@ -63,6 +65,10 @@ def _lines(wrapper: Any, inputs: Mapping[int, ir.InputBuffer]) -> Iterator[str]:
         if dimensions := ", ".join(map(_dimension, buffer.get_size(), buffer.get_stride())):
             written = str(buffer.get_name() in V.graph.mutated_inputs).lower()
             yield f"flexind_inputs::conform({number}, {buffer.get_name()}, {{{dimensions}}}, {written});"
+    sizes = (size for node in V.graph.operations if isinstance(node, _Prologue) for size in node.not_zero)
+    for size in dict.fromkeys(map(V.graph.sizevars.simplify, sizes)):
+        if size.free_symbols and size.free_symbols <= solved.keys():
+            yield f"flexind_inputs::check_not_zero({cexpr(size)});"
 
 
 def _dimension(*extents: sympy.Expr) -> str:

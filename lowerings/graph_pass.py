@@ -20,7 +20,7 @@ from torch._inductor.virtualized import V
 
 import flexind
 from flexind import fallbacks, lowerings, templates
-from flexind.lowerings import block_mask, compat, flex, report, sdpa, sdpa_nodes, varlen
+from flexind.lowerings import block_mask, compat, flex, package, report, sdpa, sdpa_nodes, varlen
 from flexind.lowerings.operands import by_name
 from flexind.lowerings.options import Options
 from flexind.templates.problem import Unsupported
@@ -60,6 +60,7 @@ class AttentionPass(CustomGraphPass):
 
 def _retarget(graph: torch.fx.Graph, options: Options) -> None:
     block_mask.name_captures(graph)
+    package.check_inputs(graph, {_FLEX[0], torch.ops.flexind.sdpa.default, *sdpa_nodes.FORWARDS})
     for node in list(graph.nodes):
         if node.op == "call_function" and node.target in LOWERINGS:
             # A new node, because the graph's index of targets would not notice an assignment.
@@ -79,8 +80,8 @@ HOOKS: dict[str, Callable[[torch.fx.Graph, Options], None]] = {
 @functools.cache
 def _source_hash() -> str:
     digest = hashlib.sha256()
-    for package in (flexind, lowerings, fallbacks, templates):
-        folder = Path(package.__path__[0])
+    for module in (flexind, lowerings, fallbacks, templates):
+        folder = Path(module.__path__[0])
         for path in sorted(path for path in folder.rglob("*") if path.suffix in (".py", ".h")):
             digest.update(path.relative_to(folder).as_posix().encode() + b"\0" + path.read_bytes())
     return digest.hexdigest()

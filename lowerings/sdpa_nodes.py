@@ -32,7 +32,7 @@ _KINDS = (
     "efficient_attention",
     "fused_attention_overrideable",
 )
-_FORWARDS = {getattr(aten, f"_scaled_dot_product_{kind}").default for kind in _KINDS}
+FORWARDS = {getattr(aten, f"_scaled_dot_product_{kind}").default for kind in _KINDS}
 _BACKWARDS = {getattr(aten, f"_scaled_dot_product_{kind}_backward").default for kind in _KINDS}
 # FlashAttention aligns its causal mask to the last key. SDPA itself sends it only square ones.
 _LOWER_RIGHT = {aten._scaled_dot_product_flash_attention, aten._scaled_dot_product_flash_attention_backward}
@@ -68,13 +68,13 @@ class _Call:
 
 
 def rewrite(graph: fx.Graph, options: Options) -> None:
-    calls = [_Call(node) for node in graph.nodes if node.target in _FORWARDS | _BACKWARDS]
+    calls = [_Call(node) for node in graph.nodes if node.target in FORWARDS | _BACKWARDS]
     lse_log2: dict[fx.Node, fx.Node] = {}
     replaced = []
     for call in calls:
         try:
             _check(call, options)
-            (_rewrite_forward if call.node.target in _FORWARDS else _rewrite_backward)(call, lse_log2)
+            (_rewrite_forward if call.node.target in FORWARDS else _rewrite_backward)(call, lse_log2)
             replaced.append(call.node)
         except Unsupported as reason:
             report.declined(report.Site.of(call.node), reason, options)

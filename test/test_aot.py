@@ -134,6 +134,7 @@ def test_inputs_outside_the_export_are_refused(package, capfd):
         (qkv(1, 2049, device), "input 0 has size 2049 in dimension 2, outside the exported range of 0 to 2048"),
         ((q, k[:, :, :5], v), "input 1 has size 5 in dimension 2, where the exported shapes call for 9"),
         ((q, k, v[..., :32]), "input 2 has size 32 in dimension 3, where the exported shapes call for 64"),
+        (qkv(0, 9, device), "cannot run attention with a batch or a length of 0"),
         ((q, k.half(), v), "input 1 must be a 4-D torch.float32 tensor"),
         ((q, k, v[0]), "input 2 must be a 4-D torch.float32 tensor"),
     ]:
@@ -141,8 +142,6 @@ def test_inputs_outside_the_export_are_refused(package, capfd):
             model(*inputs)
         assert message in str(error.value) + capfd.readouterr().err
     torch.testing.assert_close(model(q, k, v), expected(device, (q, k, v)), atol=TOLERANCE[device], rtol=0)
-    for batch, length in ((0, 9), (2, 0)):
-        assert model(*qkv(batch, length, device)).shape == (batch, 2, length, 64)
 
 
 def run_cpp_example(path, device, folder, reference):

@@ -1,0 +1,69 @@
+"""The whole backend on each vendor's fake GPU: compiled as far as this machine can, and never run."""
+
+import re
+from unittest import mock
+
+import pytest
+import torch
+from torch.nn.attention.flex_attention import BlockMask, flex_attention
+
+import flexind
+
+pytest.importorskip("triton")
+pytestmark = pytest.mark.skipif(torch.accelerator.is_available(), reason="a real GPU would answer in the fake's place")
+
+
+def attention(q, k, v, mask):
+    return flex_attention(q, k, v, lambda score, b, h, i, j: score + (j - i) / 8, mask)
+
+
+def inputs(empty):
+    counts, indices = empty(1, 1, 2, dtype=torch.int32), empty(1, 1, 2, 2, dtype=torch.int32)
+    mask = BlockMask((256, 256), counts, indices, *[None] * 6, (128, 128), lambda b, h, i, j: i >= j)
+    return *(empty(2, 4, 256, 64) for _ in range(3)), mask
+
+
+def compiled_wrapper(card, **settings):
+    from fake_devices import CARDS, installed, wrapper_of
+
+    with installed(CARDS[card]) as empty, flexind.config.patch(strict=True):
+        return wrapper_of(lambda: torch.compile(attention, backend="flexind", options=settings)(*inputs(empty)))
+
+
+def launched(code):
+    return set(re.findall(r"^\s+(?:if \(const char\* error = nullptr; |call_)?flexind_([a-z_]+)_\d+\(", code, re.M))
+
+
+def check_python_wrappers():
+    hopper, ampere, amd, intel = map(compiled_wrapper, ("h100", "a100", "mi300x", "pvc"))
+    assert "hopper_forward" in launched(hopper) and "arch=90" in hopper
+    assert launched(ampere) == launched(amd) == launched(intel) == {"portable_forward"}
+    assert "arch=80" in ampere and "waves_per_eu" not in ampere + intel
+    # This card reports capability (9, 4).
+    assert "('matrix_instr_nonkdim', 16)" in amd and "arch=None" in amd and "gluon" not in amd
+    assert "('num_warps', 16)" in intel and "arch=None" in intel
+
+
+def check_cpp_wrappers():
+    from fake_devices import CARDS, installed
+    from torch._inductor.codecache import PyCodeCache
+    from torch._inductor.runtime import triton_helpers
+
+    from flexind.fallbacks import inductor_triton
+
+    nvidia = compiled_wrapper("a100", cpp_wrapper=True)
+    assert launched(nvidia) == {"portable_forward"} and '"\\177\\105\\114\\106' in nvidia, "the cubin is embedded"
+
+    definitions, define = [], inductor_triton._definition
+    inductor_triton._definition = lambda *arguments: definitions.append(define(*arguments)) or definitions[-1]
+    for card in ("pvc", "mi300x"):
+        assert launched(compiled_wrapper(card, cpp_wrapper=True)) == {"portable_forward"}
+    with installed(CARDS["mi300x"]), mock.patch.object(triton_helpers, "set_driver_to_gpu"):
+        tuner = PyCodeCache.load(definitions[-1].split("'''")[1]).flexind_portable_forward
+        tuner.precompile(warm_cache_only=True)
+    kernel = tuner.compile_results[0].kernel
+    assert "v_mfma" in kernel.asm["amdgcn"] and kernel.metadata.matrix_instr_nonkdim == 16 and kernel.metadata.debug
+
+
+def test_each_vendor_gets_its_own_kernel_and_config(run_python):
+    run_python("import test_fake_devices as tests; tests.check_python_wrappers(); tests.check_cpp_wrappers()")
