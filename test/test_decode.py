@@ -46,11 +46,12 @@ def test_a_short_cache_takes_one_launch():
 @pytest.mark.parametrize("block", [128, 16, (2, 24)], ids=str)
 def test_ragged_batch(block):
     launches, _ = step(*TRITON.qkv(3, 900, batch=3, heads=2, kv_heads=1), ragged, block)
-    assert launches == ["decode_plan", "decode", "decode_merge"]
+    assert launches == ["decode", "decode_merge"]
 
 
 def test_lists_that_differ_by_head():
-    step(*TRITON.qkv(1, 900, heads=4, kv_heads=2), by_head, heads=4)
+    launches, _ = step(*TRITON.qkv(1, 900, batch=2, heads=4, kv_heads=2), by_head, heads=4)
+    assert launches[0] == "decode_lists"
 
 
 def test_fp8_cache():

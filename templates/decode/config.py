@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from flexind.templates.device import Device
+from flexind.templates.device import Device, Vendor
 from flexind.templates.portable.config import Pass, Shape, Tiling, fitted, power_of_two_from, tiling_for
 
 _STEP_BYTES = 32 * 1024
@@ -19,11 +19,13 @@ class DecodeConfig:
     """Positions in a tile."""
     programs: int
     """How many it takes to keep the device's memory busy."""
+    overlapped: bool = False
+    """Each kernel is launched while the one before it still runs."""
 
 
-def decode_config(device: Device, shape: Shape, heads: int, queries: int) -> DecodeConfig:
-    """`heads` query heads read the same keys, for each of `queries` positions."""
-    widest = tiling_for(device, replace(shape, q_block=None, kv_block=None), Pass.OUT)
+def decode_config(device: Device, shape: Shape, heads: int, queries: int, *, plain: bool) -> DecodeConfig:
+    """`heads` query heads read the same keys, for each of `queries` positions. A `plain` loop does little but load."""
+    widest = tiling_for(device, replace(shape, q_block=None, kv_block=None, light=False), Pass.OUT)
     rows = min(widest.held, power_of_two_from(heads * queries))
     step = min(128, power_of_two_from(_STEP_BYTES // ((shape.qk_dim + shape.v_dim) * shape.itemsize)))
     wanted = replace(
@@ -36,4 +38,6 @@ def decode_config(device: Device, shape: Shape, heads: int, queries: int) -> Dec
     tiling = fitted(device, replace(shape, q_block=None), Pass.OUT, wanted)
     packs = -(-heads // tiling.held)
     heads = -(-heads // packs)
-    return DecodeConfig(tiling, heads, min(queries, tiling.held // heads), 2 * device.multiprocessors)
+    recent = device.vendor is Vendor.NVIDIA and int(device.arch.removeprefix("sm_")) >= 90
+    programs = device.multiprocessors * (1 if plain and device.arch == "sm_90" and shape.tensor_cores else 2)
+    return DecodeConfig(tiling, heads, min(queries, tiling.held // heads), programs, overlapped=recent)

@@ -12,7 +12,10 @@ from flexind.templates.entry import Value
 from flexind.templates.portable.tiles import Lanes
 from flexind.templates.portable.walk import held_span, open_line
 
-_LINES_AT_ONCE = tl.constexpr(256)
+RECORD = tl.constexpr(3)
+START_UP = tl.constexpr(2)
+"""What beginning a line costs, in steps."""
+_LINES_AT_ONCE = tl.constexpr(128)
 
 
 class Packing(NamedTuple):
@@ -29,22 +32,27 @@ class Packing(NamedTuple):
     lines: Value
 
 
-class Plan(NamedTuple):
-    """A line's jobs fill consecutive slots."""
-
-    first_slots: Value
-    """For each line, and then the number of slots."""
-    slot_lines: Value
-    merged_lines: Value
-    """Their number, and then the lines whose jobs leave partial results."""
-
-
 class Splitting(NamedTuple):
-    most: Value
-    """Jobs of a line. With no plan, every line has this many."""
+    """A job takes some steps of one line. The jobs of a line leave their partial results in consecutive slots."""
+
+    programs: Value
+    """For each line, or if `balanced` for all lines together."""
+    balanced: Value
+    """Lines are laid end to end, and each program takes an equal stretch."""
     least_steps: Value
-    always_merge: Value
-    plan: Value
+    records: Value
+    """Tells each merge its line, first slot and jobs. None if every line has a job for each of its programs."""
+
+
+class Stretch(NamedTuple):
+    """A program's part of all the steps, and the lines that it meets."""
+
+    begin: Value
+    length: Value
+    first_line: Value
+    end_line: Value
+    offset: Value
+    """Where the first line begins."""
 
 
 @triton.jit
@@ -59,8 +67,9 @@ def _place(packing, line, sharer):
 
 @triton.jit
 def open_numbered(packing, walk, line):
-    b, kv_head, member, tile = _place(packing, line, 0)
-    return open_line(walk, b, kv_head * packing.group + member, tile // walk.held.tiles_per_block)
+    """Here lists have one head for each KV head."""
+    b, kv_head, _, tile = _place(packing, line, 0)
+    return open_line(walk, b, kv_head, tile // walk.held.tiles_per_block)
 
 
 @triton.jit
@@ -75,46 +84,43 @@ def packed_lanes(packing, walk, line, sharer, rows):
 
 
 @triton.jit
-def slots_of(splitting, line):
-    """The first slot of a line, and how many it has."""
-    if splitting.plan is None:
-        first, count = line * splitting.most, tl.zeros_like(line) + splitting.most
-    else:
-        first = tl.load(splitting.plan.first_slots + line)
-        count = tl.load(splitting.plan.first_slots + line + 1) - first
-    return first, count
-
-
-@triton.jit
-def _steps_of(packing, walk, lines):
+def _spans(packing, walk, start):
+    lines = start + tl.arange(0, _LINES_AT_ONCE)
     steps = open_numbered(packing, walk, tl.minimum(lines, packing.lines - 1)).steps
-    return tl.where(lines < packing.lines, steps, 0)
+    return tl.where(lines < packing.lines, steps + START_UP, 0)
 
 
 @triton.jit
-def plan(packing, walk, splitting, wanted_jobs):
-    """Cuts lines into about `wanted_jobs` equal jobs. With None, a line's jobs depend on that line alone."""
-    lanes = tl.arange(0, _LINES_AT_ONCE)
-    share = splitting.least_steps
-    if wanted_jobs is not None:
-        total = tl.zeros([], tl.int64)
-        for start in range(0, packing.lines, _LINES_AT_ONCE):
-            total += tl.sum(_steps_of(packing, walk, start + lanes).to(tl.int64))
-        share = tl.maximum(tl.cdiv(total, wanted_jobs).to(tl.int32), share)
-    slots = tl.zeros([], tl.int32)
-    merged = tl.zeros([], tl.int32)
+def find_stretch(packing, walk, splitting, program):
+    """There are few programs, so it costs less for each to measure all lines than to launch a planner."""
+    total = tl.zeros_like(program)
     for start in range(0, packing.lines, _LINES_AT_ONCE):
-        lines = start + lanes
-        real = lines < packing.lines
-        jobs = tl.minimum(tl.maximum(tl.cdiv(_steps_of(packing, walk, lines), share), 1), splitting.most)
-        jobs = tl.where(real, jobs, 0)
-        first = slots + tl.cumsum(jobs, 0) - jobs
-        tl.store(splitting.plan.first_slots + lines, first, real)
-        for job in range(tl.max(jobs)):
-            tl.store(splitting.plan.slot_lines + first + job, lines, job < jobs)
-        merges = (jobs > (0 if splitting.always_merge else 1)).to(tl.int32)
-        tl.store(splitting.plan.merged_lines + merged + tl.cumsum(merges, 0), lines, merges == 1)
-        slots += tl.sum(jobs)
-        merged += tl.sum(merges)
-    tl.store(splitting.plan.first_slots + packing.lines, slots)
-    tl.store(splitting.plan.merged_lines, merged)
+        total += tl.sum(_spans(packing, walk, start))
+    length = tl.maximum(tl.cdiv(total, splitting.programs), splitting.least_steps + START_UP)
+    begin = program * length
+    passed, first_line, end_line, offset = total * 0, total * 0, total * 0, total * 0
+    for start in range(0, packing.lines, _LINES_AT_ONCE):
+        spans = _spans(packing, walk, start)
+        ends = passed + tl.cumsum(spans, 0)
+        first_line += tl.sum(((spans > 0) & (ends <= begin)).to(tl.int32))
+        end_line += tl.sum(((spans > 0) & (ends - spans < begin + length)).to(tl.int32))
+        offset += tl.sum(tl.where(ends <= begin, spans, 0))
+        passed += tl.sum(spans)
+    return Stretch(begin, length, first_line, end_line, offset)
+
+
+@triton.jit
+def write_record(splitting, place, line, first_slot, jobs):
+    tl.store(splitting.records + place * RECORD, line)
+    tl.store(splitting.records + place * RECORD + 1, first_slot)
+    tl.store(splitting.records + place * RECORD + 2, jobs)
+
+
+@triton.jit
+def read_record(splitting, place):
+    if splitting.records is None:
+        record = place, place * splitting.programs, tl.zeros_like(place) + splitting.programs
+    else:
+        fields = splitting.records + place * RECORD
+        record = tl.load(fields), tl.load(fields + 1), tl.load(fields + 2)
+    return record

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from flexind.templates.decode.jobs import open_numbered, packed_lanes, slots_of
+from flexind.templates.decode.jobs import START_UP, find_stretch, open_numbered, packed_lanes, read_record, write_record
 from flexind.templates.entry import Value
 from flexind.templates.portable import tiles
 from flexind.templates.portable.errors import report
@@ -31,45 +31,103 @@ def _write_partials(partials, sharer, rows, slot, live, softmax):
 
 
 @triton.jit
-def decode(inputs, results, partials, scoring, walk, packing, splitting, errors):
-    # Neighbouring programs read the same positions of different heads, which often lie side by side.
-    slot, sharer = tl.program_id(0) // packing.sharers, tl.program_id(0) % packing.sharers
-    if splitting.plan is None:
-        number = slot // splitting.most
-    else:
-        number = tl.load(splitting.plan.slot_lines + slot)
-        if slot >= tl.load(splitting.plan.first_slots + packing.lines):
-            report(errors, tl.zeros_like(slot))
-            return
-    first_slot, jobs = slots_of(splitting, number)
-    line = open_numbered(packing, walk, number)
-    share = tl.maximum(tl.cdiv(line.steps, jobs), splitting.least_steps)
-    first = (slot - first_slot) * share
-    rows = tl.arange(0, packing.rows)
-    queries, kv_head = packed_lanes(packing, walk, number, sharer, rows)
-    last = tl.minimum(first + share, line.steps)
-    softmax, status = attend(inputs, scoring, walk, line, queries, kv_head, first, last)
-    report(errors, status)
-    if partials.peak is None:
-        write_results(results, queries, softmax, scoring.to_log2)
-    elif splitting.always_merge or jobs > 1:
-        _write_partials(partials, sharer, rows, slot, queries.live, softmax)
-    else:
-        write_results(results, queries, softmax, scoring.to_log2)
+def _follow_previous_kernel(overlapped: tl.constexpr):
+    """An overlapped kernel starts early, and must not touch memory before this. It lets the next one start too."""
+    if overlapped:
+        instructions: tl.constexpr = "griddepcontrol.wait; griddepcontrol.launch_dependents; mov.b32 $0, 0;"
+        tl.inline_asm_elementwise(instructions, "=r,~{memory}", [], tl.int32, is_pure=False, pack=1)
+
+
+class Task(NamedTuple):
+    """What every job reads and writes."""
+
+    inputs: Value
+    results: Value
+    partials: Value
+    scoring: Value
+    walk: Value
+    packing: Value
 
 
 @triton.jit
-def merge(results, partials, to_log2: tl.constexpr, walk, packing, splitting, slots_at_once: tl.constexpr):
+def _run_job(task, number, line, sharer, first, last, slot, alone):
+    rows = tl.arange(0, task.packing.rows)
+    queries, kv_head = packed_lanes(task.packing, task.walk, number, sharer, rows)
+    last = tl.minimum(last, line.steps)
+    softmax, status = attend(task.inputs, task.scoring, task.walk, line, queries, kv_head, first, last)
+    if task.partials.peak is None or alone:
+        write_results(task.results, queries, softmax, task.scoring.to_log2)
+    else:
+        _write_partials(task.partials, sharer, rows, slot, queries.live, softmax)
+    return status
+
+
+@triton.jit
+def _run_split(task, splitting, program, sharer):
+    number, job = program // splitting.programs, program % splitting.programs
+    line = open_numbered(task.packing, task.walk, number)
+    share = tl.maximum(tl.cdiv(line.steps, splitting.programs), splitting.least_steps)
+    jobs = tl.zeros_like(job) + splitting.programs
+    if splitting.records is not None:
+        jobs = tl.maximum(tl.cdiv(line.steps, share), 1)
+        if job == 0 and sharer == 0:
+            write_record(splitting, number, number, program, jobs)
+    status = tl.zeros_like(job)
+    if job < jobs:
+        status = _run_job(task, number, line, sharer, job * share, (job + 1) * share, program, jobs == 1)
+    return status
+
+
+@triton.jit
+def _run_stretch(task, splitting, program, sharer):
+    stretch = find_stretch(task.packing, task.walk, splitting, program)
+    offset, jobs, status = stretch.offset, tl.zeros_like(program), tl.zeros_like(program)
+    for passed in range(stretch.end_line - stretch.first_line):
+        number = stretch.first_line + passed
+        line = open_numbered(task.packing, task.walk, number)
+        begins_here = offset >= stretch.begin
+        first = stretch.begin - offset - START_UP
+        offset += START_UP + line.steps
+        jobs = tl.where(begins_here, (offset - 1) // stretch.length - program + 1, 0)
+        last = first + stretch.length
+        status |= _run_job(task, number, line, sharer, tl.maximum(first, 0), last, program + number, jobs == 1)
+    if sharer == 0:
+        # Only a stretch's last line can begin in it and go on beyond it.
+        write_record(splitting, program, stretch.end_line - 1, program + stretch.end_line - 1, jobs)
+    return status
+
+
+@triton.jit
+def decode(task, splitting, overlapped: tl.constexpr, errors):
+    _follow_previous_kernel(overlapped)
+    # Neighbouring programs read the same positions of different heads, which often lie side by side.
+    program, sharer = tl.program_id(0) // task.packing.sharers, tl.program_id(0) % task.packing.sharers
+    if splitting.balanced:
+        report(errors, _run_stretch(task, splitting, program, sharer))
+    else:
+        report(errors, _run_split(task, splitting, program, sharer))
+
+
+@triton.jit
+def merge(
+    results,
+    partials,
+    to_log2: tl.constexpr,
+    walk,
+    packing,
+    splitting,
+    slots_at_once: tl.constexpr,
+    overlapped: tl.constexpr,
+):
     """A program merges one row, in an order that its slots fix."""
+    _follow_previous_kernel(overlapped)
     used_rows: tl.constexpr = packing.heads * walk.held.tile
     row, pair = tl.program_id(0) % used_rows, tl.program_id(0) // used_rows
-    number, sharer = pair // packing.sharers, pair % packing.sharers
-    if splitting.plan is not None:
-        if number >= tl.load(splitting.plan.merged_lines):
-            return
-        number = tl.load(splitting.plan.merged_lines + 1 + number)
+    sharer = pair % packing.sharers
+    number, first_slot, jobs = read_record(splitting, pair // packing.sharers)
+    if jobs <= 1:
+        return
     query, _ = packed_lanes(packing, walk, number, sharer, row + tl.arange(0, 1))
-    first_slot, jobs = slots_of(splitting, number)
     dtype: tl.constexpr = partials.peak.base.dtype.element_ty
     peak = tl.full([1], MASKED, dtype)
     mass = tl.zeros([1], dtype)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import math
 from dataclasses import replace
 from typing import Any
 
@@ -14,6 +13,7 @@ from torch.utils._sympy.functions import Min
 from flexind.templates.device import Device, Vendor
 from flexind.templates.entry import Multiple, Value, View, view
 from flexind.templates.launch import Descriptor, Scalar
+from flexind.templates.mods import fold
 from flexind.templates.mods.triton import bind
 from flexind.templates.portable.config import Shape, Tiling, defers_loads, operand_dtype, part_widths, precision
 from flexind.templates.portable.forward_kernel import Inputs, Results
@@ -130,13 +130,31 @@ def approximates(problem: Problem) -> bool:
     return problem.device.vendor is Vendor.NVIDIA and problem.query.dtype.itemsize <= 2
 
 
+def folds_scale(problem: Problem) -> bool:
+    """Whether mods take bare dot products, with the scale merged into their own factors."""
+    return problem.query.dtype.itemsize <= 2
+
+
+def _exponent(problem: Problem) -> tuple[float, fold.Exponent]:
+    """The factor of the dot products, and the way from there to base-2 logits."""
+    if problem.score_mod is None and problem.scale > 0:
+        return 1.0, fold.Exponent(problem.scale * fold.LOG2_E)
+    if problem.score_mod is None or not folds_scale(problem):
+        return problem.scale, fold.Exponent(fold.LOG2_E, problem.score_mod, unbounded=True)
+    exponent = fold.exponent(problem.score_mod, problem.scale, "kv")
+    if exponent.linear is not None:
+        return 1.0, fold.Exponent(fold.LOG2_E, fold.on_products(problem.score_mod, problem.scale), unbounded=True)
+    return 1.0, exponent
+
+
 def scoring(problem: Problem, *, checks: bool = True) -> Scoring:
-    score_mod, mask_mod = problem.score_mod, problem.mask_mod
-    folded = score_mod is None and problem.scale > 0
+    prescale, exponent = _exponent(problem)
+    score_mod, mask_mod = exponent.values, problem.mask_mod
     return Scoring(
         scale=float(problem.scale),
-        folded=folded,
-        to_log2=math.log2(math.e) * (problem.scale if folded else 1),
+        prescale=float(prescale),
+        bounded=not exponent.unbounded,
+        to_log2=exponent.factor,
         dtype=_TRITON_NAMES[score_dtype(problem)],
         precision=precision(problem),
         score_mod=score_mod and bind(score_mod, problem.sizes, kind="score", fast=approximates(problem)),

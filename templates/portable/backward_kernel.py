@@ -33,6 +33,13 @@ class Rows(NamedTuple):
     """None unless the saved log-sum-exp may be too coarse, so that the statistics are recomputed."""
 
 
+class RowSource(NamedTuple):
+    """How the key kernel reads a field of `Rows`. Through pointers, every warp copies its own."""
+
+    view: Value
+    tensor_map: Value
+
+
 class KeyGradients(NamedTuple):
     key: Value
     value: Value
@@ -53,7 +60,7 @@ def _grad_scores(scoring, score_grad, products, scores, grad, at, held):
     """Takes the gradient of the modified scores back through score_mod, which adds to those of its captures."""
     if score_grad is not None:
         live = (scores != MASKED) & held.live[:, None]
-        scaled = products * scoring.scale
+        scaled = products * scoring.prescale
         grad, _ = score_grad.function(scaled, at.b, at.h, at.q, at.kv, grad, live, score_grad.captures)
         grad = tl.where(live, grad.to(products.dtype), 0.0)
     return grad
@@ -112,8 +119,12 @@ def backward_query(inputs, saved, grad_out, rows, grad_query, scoring, score_gra
 
 
 @triton.jit
-def _across(view, queries):
-    return tl.load(tiles.addresses(view, queries), queries.live, other=0.0)[None, :]
+def _across(source, queries):
+    if source.view is None:
+        numbers = source.tensor_map.load([queries.b, queries.h, queries.start]).reshape(queries.index.shape[0])
+    else:
+        numbers = tl.load(tiles.addresses(source.view, queries), queries.live, other=0.0)
+    return numbers[None, :]
 
 
 @triton.jit

@@ -10,7 +10,7 @@ from typing import Literal
 import torch
 
 from flexind.templates.device import Device, Vendor
-from flexind.templates.mods.program import Mod, in_order
+from flexind.templates.mods.program import Mod, Node, in_order
 from flexind.templates.problem import Problem
 
 SMALLEST_TILE = 16
@@ -66,15 +66,23 @@ class Shape:
     kv_block: int | None = None
     mod_tiles: int = 0
     """How many loads of the mods take one element a score."""
+    light: bool = True
+    """The mods need few registers: there is no score_mod, and the mask loads nothing by position."""
+    keeps_scores: bool = False
+    """The gradient of the score_mod reads the scores."""
 
     @classmethod
-    def of(cls, problem: Problem) -> Shape:
+    def of(cls, problem: Problem, score_grad: Mod | None = None) -> Shape:
         dtype = operand_dtype(problem)
         blocks = (problem.sparsity.q_block, problem.sparsity.kv_block) if problem.sparsity else (None, None)
         tensor_cores = dtype.itemsize == 2 or precision(problem) == "tf32"
         mod_tiles = _tile_loads(problem.score_mod) + min(_tile_loads(problem.mask_mod), 1)
         dims = sum(part_widths(problem.qk_dim)), sum(part_widths(problem.v_dim))
-        return cls(*dims, dtype.itemsize, tensor_cores, *blocks, mod_tiles)
+        light = problem.score_mod is None and not any(
+            load.depends_on & {"q", "kv"} for load in _loads(problem.mask_mod)
+        )
+        keeps_scores = score_grad is not None and "score" in score_grad.depends_on
+        return cls(*dims, dtype.itemsize, tensor_cores, *blocks, mod_tiles, light, keeps_scores)
 
     def accumulated(self, kind: Pass) -> int:
         """32-bit words that a held row accumulates."""
@@ -108,21 +116,47 @@ def precision(problem: Problem) -> str:
     return "tf32" if problem.allow_tf32 and has_tf32 and problem.query.dtype == torch.float32 else "ieee"
 
 
+def _loads(mod: Mod | None) -> list[Node]:
+    return [node for node in in_order(mod.roots if mod else ()) if node.op == "load"]
+
+
 def _tile_loads(mod: Mod | None) -> int:
-    loads = (node for node in in_order(mod.roots if mod else ()) if node.op == "load")
-    return sum("score" in node.depends_on or {"q", "kv"} <= node.depends_on for node in loads)
+    return sum("score" in node.depends_on or {"q", "kv"} <= node.depends_on for node in _loads(mod))
 
 
 def nvidia(device: Device, shape: Shape, kind: Pass) -> Tiling:
     words = shape.accumulated(kind)
-    if not shape.tensor_cores or words > 256:
+    if not shape.tensor_cores or words > _most_words(device, kind):
         return _narrow(device, shape, kind)
     if device.arch not in _READS_SHARED:
         # These hold a product's left operand in registers too.
         return Tiling(128 if kind is Pass.OUT and words <= 128 else 64, 64 if words <= 128 else 32, 4, 2)
-    if words <= 64:
-        return Tiling(128, 64, 8, 3, "tensor_maps")
-    return Tiling(128, 128 if kind is Pass.OUT and words <= 128 else 64, 8, 3, "tensor_maps")
+    return replace(_warp_groups(shape, kind, words), access="tensor_maps")
+
+
+def _warp_groups(shape: Shape, kind: Pass, words: int) -> Tiling:
+    """Triton does not overlap a program's softmax with its products, so two programs should fit a multiprocessor."""
+    two_programs = (("maxnreg", 128),)
+    if shape.mod_tiles and words <= 256:
+        return Tiling(64, 64, 4, 1) if kind is Pass.OUT else Tiling(64, 32, 4, 2)
+    if kind is Pass.GRAD_KEY_VALUE:
+        if words > 256 or (words > 128 and shape.keeps_scores):
+            return Tiling(64, 32, 4, 3)
+        if words <= 128 and not shape.keeps_scores:
+            return Tiling(64, 64, 4, 3, vendor_options=(("maxnreg", 168),))
+        return Tiling(64, 64, 4, 2 if words > 192 else 3)
+    if words > 128 or shape.qk_dim > 128:
+        return Tiling(128, 32 if kind is not Pass.OUT and shape.qk_dim + shape.v_dim > 320 else 64, 8, 3)
+    if shape.light and words <= (96 if kind is Pass.OUT else 64):
+        return Tiling(128, 128 if kind is Pass.OUT and words <= 64 else 64, 8, 3, vendor_options=two_programs)
+    if kind is Pass.OUT and shape.light and shape.q_block is None:
+        return Tiling(128, 128, 8, 3)
+    return Tiling(128, 64, 8, 3) if kind is Pass.GRAD_QUERY and words > 96 else Tiling(64, 64, 4, 3)
+
+
+def _most_words(device: Device, kind: Pass) -> int:
+    """Beyond this, a row's accumulators spill more than they save."""
+    return 320 if device.arch == "sm_90" and kind is Pass.GRAD_KEY_VALUE else 256
 
 
 def amd(device: Device, shape: Shape, kind: Pass) -> Tiling:
@@ -186,7 +220,7 @@ def defers_loads(device: Device, shape: Shape) -> bool:
 
 
 def _with_held(tiling: Tiling, held: int) -> Tiling:
-    return replace(tiling, held=held, warps=max(min(4, tiling.warps), tiling.warps * held // tiling.held))
+    return replace(tiling, held=held, warps=max(min(4, tiling.warps), min(tiling.warps * held // tiling.held, 16)))
 
 
 def _ever_smaller(tiling: Tiling) -> Iterator[Tiling]:
@@ -243,7 +277,7 @@ def forward_config(device: Device, shape: Shape) -> Tiling:
 
 def backward_config(device: Device, shape: Shape) -> BackwardConfig:
     query = tiling_for(device, shape, Pass.GRAD_QUERY)
-    if shape.accumulated(Pass.GRAD_KEY_VALUE) <= 256:
+    if shape.accumulated(Pass.GRAD_KEY_VALUE) <= _most_words(device, Pass.GRAD_KEY_VALUE):
         return BackwardConfig(query, tiling_for(device, shape, Pass.GRAD_KEY_VALUE), None)
     # Computing the scores once more costs less than spilling two accumulators.
     return BackwardConfig(query, tiling_for(device, shape, Pass.GRAD_KEY), tiling_for(device, shape, Pass.GRAD_VALUE))
@@ -251,6 +285,7 @@ def backward_config(device: Device, shape: Shape) -> BackwardConfig:
 
 def variants(device: Device, shape: Shape, kind: Pass, tiling: Tiling) -> list[Tiling]:
     """Neighbours of a tiling that are worth timing. Narrow masks favour small tiles, and dense ones large."""
+    tiling = replace(tiling, vendor_options=tuple(item for item in tiling.vendor_options if item[0] != "maxnreg"))
     held, stepped = max(tiling.held // 2, SMALLEST_TILE), max(tiling.stepped // 2, SMALLEST_TILE)
     wanted = (
         _with_held(tiling, held if tiling.held >= 128 else 2 * tiling.held),

@@ -8,11 +8,12 @@ from dataclasses import replace
 import torch
 
 from flexind.templates.entry import triton_launch, view
-from flexind.templates.launch import Launch, Recipe
+from flexind.templates.launch import Descriptor, Launch, Recipe
+from flexind.templates.mods import fold
 from flexind.templates.mods.program import Mod, in_order
 from flexind.templates.mods.triton import bind
 from flexind.templates.portable import arguments, backward_kernel, forward_kernel
-from flexind.templates.portable.backward_kernel import KeyGradients, Rows, Saved
+from flexind.templates.portable.backward_kernel import KeyGradients, Rows, RowSource, Saved
 from flexind.templates.portable.config import (
     BackwardConfig,
     Pass,
@@ -24,14 +25,16 @@ from flexind.templates.portable.config import (
 )
 from flexind.templates.portable.errors import checked_launch
 from flexind.templates.portable.exact_sums import ExactSums
+from flexind.templates.portable.listing import with_lists
 from flexind.templates.portable.steps import Steps
+from flexind.templates.portable.walk import Axis
 from flexind.templates.problem import Backward, Forward, Problem
-from flexind.templates.tensor import Tensor
+from flexind.templates.tensor import Tensor, ceil_div
 
 
 def forward(call: Forward, config: Tiling | None = None) -> Recipe:
-    problem = call.problem
-    arguments.check_supported(problem)
+    arguments.check_supported(call.problem)
+    problem, listing = with_lists(call.problem)
     tiling = config or forward_config(problem.device, Shape.of(problem))
     walk, tiles = arguments.walk(problem, tiling.held, tiling.stepped, by_query=True)
     order, programs = arguments.order(problem, tiles, by_query=True)
@@ -43,27 +46,28 @@ def forward(call: Forward, config: Tiling | None = None) -> Recipe:
         "order": order,
     }
     options = arguments.error_options(problem, tiling)
-    steps = checked_launch("portable_forward", forward_kernel.forward, tree, programs, **options)
+    steps = listing + checked_launch("portable_forward", forward_kernel.forward, tree, programs, **options)
     return steps.recipe("portable", tiling, (tiling.held, tiling.stepped))
 
 
 def backward(call: Backward, config: BackwardConfig | None = None) -> Recipe:
-    problem = call.problem
-    arguments.check_supported(problem)
-    config = config or backward_config(problem.device, Shape.of(problem))
+    arguments.check_supported(call.problem)
+    problem, steps = with_lists(call.problem, transposed=True)
+    call = replace(call, problem=problem)
+    config = config or backward_config(problem.device, Shape.of(problem, call.score_grad))
     rows = _row_scratch(problem)
-    steps = Steps((), tuple(tensor for tensor in rows if tensor is not None)) + _query_steps(call, config.query, rows)
+    steps += Steps((), tuple(tensor for tensor in rows if tensor is not None)) + _query_steps(call, config.query, rows)
     if config.value is None:
         steps += _key_steps(call, config.key, rows, Pass.GRAD_KEY_VALUE)
     else:
-        steps += _key_steps(call, config.key, rows, Pass.GRAD_KEY) + _key_steps(
-            call, config.value, rows, Pass.GRAD_VALUE
-        )
+        steps += _key_steps(call, config.key, rows, Pass.GRAD_KEY)
+        steps += _key_steps(call, config.value, rows, Pass.GRAD_VALUE)
     return steps.recipe("portable", config)
 
 
 def alternatives(call: Forward | Backward) -> list[Tiling] | list[BackwardConfig]:
-    device, shape = call.problem.device, Shape.of(call.problem)
+    device = call.problem.device
+    shape = Shape.of(with_lists(call.problem)[0], call.score_grad if isinstance(call, Backward) else None)
     if isinstance(call, Forward):
         return [] if call.problem.batch_invariant else variants(device, shape, Pass.OUT, forward_config(device, shape))
     config = backward_config(device, shape)
@@ -82,7 +86,9 @@ def _query_steps(call: Backward, tiling: Tiling, rows: Rows) -> Steps:
 
 def _row_scratch(problem: Problem) -> Rows:
     def scratch(name: str) -> Tensor:
-        return Tensor.contiguous(name, arguments.score_dtype(problem), (problem.batch, problem.heads, problem.q_len))
+        # Tensor maps need rows of a multiple of 16 bytes.
+        sizes = (problem.batch, problem.heads, 4 * ceil_div(problem.q_len, 4))
+        return Tensor.contiguous(name, arguments.score_dtype(problem), sizes)
 
     recomputed = problem.query.dtype == torch.float64 or _may_be_huge(problem.score_mod)
     return Rows(scratch("row_log2_mass"), scratch("row_delta"), scratch("row_peak") if recomputed else None)
@@ -101,6 +107,8 @@ def _may_be_huge(mod: Mod | None) -> bool:
 def _bound_gradient(problem: Problem, mod: Mod | None) -> object:
     if mod is None or (mod.result.op == "argument" and mod.result.value == "grad" and not mod.scatters):
         return None
+    if arguments.folds_scale(problem):
+        mod = fold.on_products(mod, problem.scale)
     return bind(mod, problem.sizes, kind="grad", fast=arguments.approximates(problem))
 
 
@@ -123,6 +131,13 @@ def _query_launch(call: Backward, tiling: Tiling, rows: Rows, score_grad: Mod | 
     return triton_launch("portable_grad_query", backward_kernel.backward_query, tree, (programs,), **tiling.options)
 
 
+def _row_source(problem: Problem, tensor: Tensor, tiling: Tiling, queries: Axis) -> RowSource:
+    if tiling.access != "tensor_maps" or queries.gathered or queries.tile < 32:
+        return RowSource(view(tensor, problem.sizes), None)
+    unpadded = replace(tensor, sizes=(*tensor.sizes[:2], problem.q_len))
+    return RowSource(None, Descriptor(unpadded, (1, 1, queries.tile)))
+
+
 def _key_steps(call: Backward, tiling: Tiling, rows: Rows, kind: Pass) -> Steps:
     problem = call.problem
     walk, tiles = arguments.walk(problem, tiling.held, tiling.stepped, by_query=False)
@@ -132,7 +147,7 @@ def _key_steps(call: Backward, tiling: Tiling, rows: Rows, kind: Pass) -> Steps:
     tree = {
         "inputs": arguments.inputs(problem, walk.stepped, walk.held, tiling),
         "grad_out": arguments.tiled(problem, call.grad_out, walk.stepped, tiling),
-        "rows": Rows(*(arguments.optional_view(tensor, problem.sizes) for tensor in rows)),
+        "rows": Rows(*(tensor and _row_source(problem, tensor, tiling, walk.stepped) for tensor in rows)),
         "grads": KeyGradients(key, value, kind is not Pass.GRAD_VALUE, kind is not Pass.GRAD_KEY),
         "scoring": arguments.scoring(problem, checks=False),
         "score_grad": _bound_gradient(problem, score_grad),

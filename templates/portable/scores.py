@@ -14,8 +14,10 @@ MASKED = tl.constexpr(float("-inf"))
 
 class Scoring(NamedTuple):
     scale: Value
-    folded: Value
-    """Scores stay unscaled, and the scale joins the exponent's multiply-add."""
+    prescale: Value
+    """The part of the scale that has not been folded into the mods or into `to_log2`."""
+    bounded: Value
+    """Scores are no larger than dot products get."""
     to_log2: Value
     """Scores times this are base-2 logits."""
     dtype: Value
@@ -56,7 +58,7 @@ def _any_in_row(flags, like):
 @triton.jit
 def masked_scores(scoring, products, at, step, faults):
     """Scores with MASKED on masked and padding lanes. `faults` flags the rows on which an index left its tensor."""
-    scores = products if scoring.folded else products * scoring.scale
+    scores = products * scoring.prescale
     if scoring.score_mod is not None:
         modified, fault = scoring.score_mod.function(scores, at.b, at.h, at.q, at.kv, scoring.score_mod.captures)
         scores, _ = tl.broadcast(modified.to(products.dtype), products)
@@ -94,7 +96,7 @@ def finite_or_zero(peak):
 @triton.jit
 def weights_below(scoring, scores, shift):
     """exp(score - shift). A mod may return -1e30, where one multiply-add would keep the rounding of its addend."""
-    if scoring.folded:
+    if scoring.bounded:
         exponent = scores * scoring.to_log2 - shift * scoring.to_log2
     else:
         exponent = (scores - shift) * scoring.to_log2

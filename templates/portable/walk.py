@@ -93,7 +93,7 @@ def held_lanes(axis, b, h, tile):
 
 
 @triton.jit
-def _row(view, b, h, line):
+def list_row(view, b, h, line):
     head = view.base + b.to(tl.int64) * view.strides[0] + h.to(tl.int64) * view.strides[1]
     return head + line.to(tl.int64) * view.strides[2]
 
@@ -109,11 +109,11 @@ def open_line(walk, b, h, line):
     else:
         blocks = tl.zeros_like(b)
         for kind in tl.static_range(len(walk.lists)):
-            stated = tl.load(_row(walk.lists[kind].counts, b, h, line))
+            stated = tl.load(list_row(walk.lists[kind].counts, b, h, line))
             count = tl.minimum(tl.maximum(stated, 0), walk.lists[kind].entries).to(tl.int32)
             bad |= count != stated
             blocks += count
-            pointers += (_row(walk.lists[kind].indices, b, h, line),)
+            pointers += (list_row(walk.lists[kind].indices, b, h, line),)
             if kind == 0:
                 partial = count
     if walk.stepped.gathered:
