@@ -4,7 +4,6 @@ import sympy
 import torch
 import triton
 import triton.language as tl
-from conftest import TRITON
 from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
 from torch._higher_order_ops.flex_attention import create_fw_bw_graph
 from torch._inductor.decomposition import select_decomp_table
@@ -154,5 +153,9 @@ def run(kind, mod, inputs=(), captures=(), grads=()):
 
 
 def _with_strides(tensor):
-    whole = tensor.new_empty(0).set_(tensor.untyped_storage()).to(TRITON.device)
+    whole = (
+        tensor.new_empty(0)
+        .set_(tensor.untyped_storage())
+        .to(torch.accelerator.current_accelerator(check_available=True) or "cpu")
+    )
     return whole.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())

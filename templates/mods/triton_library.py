@@ -23,11 +23,12 @@ def scatter_add(pointer: tl.tensor, value: tl.tensor, live: tl.tensor) -> None:
     """Sums on chip along the axes of the tile that the address does not vary over."""
     total = tl.where(live, value, 0).to(pointer.dtype.element_ty)
     rank: tl.constexpr = len(total.shape)
-    for axis in tl.static_range(rank):
+    for axis in tl.static_range(rank - 1, -1, -1):
         if len(pointer.shape) == 0:
-            total = tl.sum(total, 0)
+            total = tl.sum(total, axis)
         elif pointer.shape[axis] == 1:
-            total = tl.sum(total, axis, keep_dims=True)
+            # The axis must go. An MMA layout keeps copies along one of size 1, and Triton 3.6 would add each of them.
+            total, pointer = tl.sum(total, axis), tl.max(pointer.to(tl.int64), axis).to(pointer.dtype)
     tl.atomic_add(pointer, total, mask=total != 0, sem="relaxed")
 
 
