@@ -135,7 +135,7 @@ ARITHMETIC: dict[str, Callable[..., Term]] = {
     "sub": lambda x, y, alpha=1: x - y * alpha,
     "rsub": lambda x, y, alpha=1: y - x * alpha,
     "neg": operator.neg,
-    "fma": lambda x, y, z: x * y + z,
+    "prims::fma": lambda x, y, z: x * y + z,
     "addcmul": lambda x, y, z, value=1: x + y * z * value,
     "addcdiv": lambda x, y, z, value=1: x + y / z * value,
     "div": _divide,
@@ -184,6 +184,7 @@ PREDICATES: dict[str, Callable[..., Term]] = {
 
 ALIASES = {
     **{f"__{op}__": f"bitwise_{op}" for op in ("and", "or", "xor")},
+    "approx::tanh": "tanh",  # Of attn-gym's softcap. Templates choose the hardware form where it is accurate enough.
     "and_": "bitwise_and",
     "or_": "bitwise_or",
     "__lshift__": "bitwise_left_shift",

@@ -23,7 +23,7 @@ from flexind.templates.problem import Unsupported
 
 _FRAME = re.compile(r'File "(.*)", line (\d+), in .*\n(.*)')
 _HALVES = (torch.float16, torch.bfloat16)
-_CASTS = ("convert_element_type", "_to_copy")
+_CASTS = ("prims::convert_element_type", "_to_copy")
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
@@ -77,9 +77,8 @@ class Translator:
         if node.target is operator.getitem:
             return args[0][args[1]]
         traced = node.meta.get("val")
-        name = getattr(node.target, "_opname", None) or getattr(node.target, "__name__", "")
-        name = ALIASES.get(name, name)
-        from_sizes = name.startswith("sym_") or not any(isinstance(arg, Array) for arg in args)
+        name = _name(node.target)
+        from_sizes = name in ("sym_size", "sym_numel") or not any(isinstance(arg, Array) for arg in args)
         if isinstance(traced, (*_SYMBOLIC, int, float)) and from_sizes:
             return expression(traced)
         if name in ("max", "min") and len(args) == 2 and isinstance(args[1], Array):
@@ -148,6 +147,15 @@ class Translator:
         return replace(dense, entries=tuple(entries))
 
 
+def _name(target: Any) -> str:
+    """The key of an operation in our tables. A custom operator has none, whatever it is called."""
+    if isinstance(target, torch._ops.OpOverload):
+        name = target._opname if target.namespace == "aten" else f"{target.namespace}::{target._opname}"
+    else:
+        name = target.__name__ if target.__module__ in ("_operator", "torch") else ""
+    return ALIASES.get(name, name)
+
+
 def expression(value: Any) -> Any:
     value = value.node.expr if isinstance(value, _SYMBOLIC) else value
     return int(value) if isinstance(value, sympy.Integer) else value
@@ -162,7 +170,7 @@ def _dtype(traced: Any) -> torch.dtype:
         return traced.dtype
     if isinstance(traced, torch.SymBool | bool):
         return torch.bool
-    return torch.float32 if isinstance(traced, torch.SymFloat | float) else torch.int64
+    return torch.float64 if isinstance(traced, torch.SymFloat | float) else torch.int64
 
 
 def _literal(tensor: Any) -> Array:
