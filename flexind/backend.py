@@ -12,6 +12,7 @@ from torch._dynamo.symbolic_convert import InstructionTranslator
 from flexind import cpu_training, dtensor_calls
 from flexind.lowerings import compat, sdpa_calls
 from flexind.lowerings.graph_pass import HOOKS, AttentionPass
+from flexind.lowerings.mods.source_lines import keep_source_lines
 from flexind.lowerings.options import Options
 from flexind.settings import config
 
@@ -58,6 +59,7 @@ class Backend:
             # mode="lite" would skip our passes along with the rewrites that it means to avoid.
             inductor.config |= dict.fromkeys(_PASS_SWITCHES, True) | dict.fromkeys(_REWRITE_SWITCHES, False)
         sdpa_calls.rewrite(graph, resolved)
+        keep_source_lines(graph)
         with compat.tangents_like_outputs():
             return inductor(graph, example_inputs)
 
