@@ -51,9 +51,8 @@ def check(arch, head_dim="128", dtype="bfloat16", kv_dtype=None):
     }
     fits = max(needs.values()) <= device.shared_bytes
     sizes = ", ".join(f"{name} {size / 1024:.0f}" for name, size in needs.items() if size > 4096)
-    print(
-        f"{arch} {head_dim} {kv_dtype or dtype}: {'fits' if fits else 'EXCEEDS'} {device.shared_bytes >> 10} KB ({sizes})"
-    )
+    verdict = f"{'fits' if fits else 'EXCEEDS'} {device.shared_bytes >> 10} KB"
+    print(f"{arch} {head_dim} {kv_dtype or dtype}: {verdict} ({sizes})", flush=True)
     return fits
 
 

@@ -20,15 +20,17 @@ class StaticSizes:
 class RawCall:
     """Describes real tensors to a template. A mask_mod must use Python's operators alone."""
 
-    def __init__(self, device, query, key, value, block_mask=None, scale=None, **fields):
-        self.call = Call(query, key, value, block_mask=block_mask, scale=scale)
+    def __init__(self, device, query, key, value, block_mask=None, scale=None, mask=None, **fields):
+        self.call = Call(query, key, value, block_mask=block_mask, mask_mod=mask, scale=scale)
         self.tensors = {}
         self.rows = query.shape[:3]
         key, value = (tensor.expand(len(query), -1, -1, -1) for tensor in (key, value))
         if block_mask is not None:
             sides = (self._lists(block_mask, side) for side in ("kv", "q"))
             fields["sparsity"] = Sparsity(*block_mask.BLOCK_SIZE, *sides)
-            fields["mask_mod"] = fields.get("mask_mod") or Mod(block_mask.mask_mod(*map(argument, INDICES)).node)
+            mask = block_mask.mask_mod
+        if mask is not None and "mask_mod" not in fields:
+            fields["mask_mod"] = Mod(mask(*map(argument, INDICES)).node)
         inputs = map(self.describe, ("query", "key", "value"), (query, key, value))
         scale = query.size(3) ** -0.5 if scale is None else scale
         self.problem = Problem(device, StaticSizes(), *inputs, scale, **fields)

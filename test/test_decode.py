@@ -71,3 +71,9 @@ def test_batch_invariance(mod):
 def test_many_queries_are_refused():
     with pytest.raises(Unsupported, match="at most 64 queries"):
         step(*TRITON.qkv(65, 300))
+
+
+def test_a_mask_without_lists():
+    raw = RawCall(DEVICE, *TRITON.qkv(1, 400, batch=2, heads=2, kv_heads=1), mask=lambda b, h, q, kv: kv < 99 * (b + h))
+    raw.run(decode.forward(raw.forward()))
+    raw.check()

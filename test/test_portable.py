@@ -124,3 +124,13 @@ def test_rows_too_wide_for_shared_memory():
     raw.run(portable.forward(raw.forward()))
     raw.run(portable.backward(raw.backward()))
     raw.check()
+
+
+def test_a_mask_without_lists_skips_its_empty_tiles():
+    """A tile that was computed and masked would multiply the NaN by zero."""
+    query, key, value = TRITON.qkv(100, 300, heads=1)
+    raw = RawCall(DEVICE, query, key, value, mask=causal)
+    raw.tensors["value"] = value.index_fill(2, torch.arange(128, 300, device=TRITON.device), torch.nan)
+    raw.run(portable.forward(raw.forward()))
+    raw.run(portable.backward(raw.backward()))
+    raw.check()
