@@ -29,6 +29,7 @@ from flexind.distributed.shards import redistributed
 
 RANKS = 4
 BATCH, HEADS, SEQUENCE, REPLICATE = Shard(0), Shard(1), Shard(2), Replicate()
+STATISTICS = {"OUTPUT_LOGSUMEXP": True, "OUTPUT_MAX": True}
 compiled = functools.partial(torch.compile, backend="flexind", fullgraph=True, options={"flexind.strict": True})
 
 
@@ -51,7 +52,7 @@ def spread(tensor, mesh, placements):
     """The gradient comes back to the plain tensor."""
     start = [placement if placement.is_partial() else REPLICATE for placement in placements]
     terms = math.prod(mesh.size(dim) for dim, placement in enumerate(start) if placement.is_partial())
-    term = tensor - tensor.detach() * (1 - 1 / terms)
+    term = tensor - tensor.detach() * (1 - 1 / terms) if terms > 1 else tensor
     return redistributed(DTensor.from_local(term, mesh, start), placements)
 
 
@@ -89,7 +90,7 @@ def check_placements(attend, mesh, placements, kv_placements, sizes, table_place
 def attend_directly(query, key, value, table, mask):
     """Without a compiler, so quick. Torch's eager operator ignores the lists, which the compiled cases cover."""
 
-    out, lse, _ = sharded_flex_attention(query, key, value, biased, mask.as_tuple(), 0.25, {}, (table,))
+    out, lse, _ = sharded_flex_attention(query, key, value, biased, mask.as_tuple(), 0.25, STATISTICS, (table,))
     return out, lse * math.log(2)
 
 
@@ -155,7 +156,7 @@ def quick_no_collectives():
         inputs += [distribute_tensor(tensor, square(), kv_placements).requires_grad_() for tensor in (key, value)]
         groups = square().get_all_groups()
         before = [group._get_sequence_number_for_group() for group in groups]
-        flex = sharded_flex_attention(*inputs, lambda score, *_: score * 2, mask.as_tuple(), 0.25, {})[0]
+        flex = sharded_flex_attention(*inputs, lambda score, *_: score * 2, mask.as_tuple(), 0.25, STATISTICS)[0]
         out = flex + sharded_sdpa(*inputs, is_causal=True, enable_gqa=True)
         torch.autograd.grad(out, inputs, torch.ones_like(out))
         assert [group._get_sequence_number_for_group() for group in groups] == before
@@ -168,7 +169,9 @@ def quick_balance():
     rank = float(dist.get_rank())
     for mask_mod in (causal, lambda b, h, q, kv: (q >= kv) & (document[q] == document[kv])):
         mask = create_block_mask(mask_mod, None, None, 1024, 1024, "cpu")
-        results = sharded_flex_attention(zeros, zeros, zeros, lambda score, *_: score + rank, mask.as_tuple(), 1.0, {})
+        results = sharded_flex_attention(
+            zeros, zeros, zeros, lambda score, *_: score + rank, mask.as_tuple(), 1.0, STATISTICS
+        )
         lse_log2, max_log2 = (result.full_tensor().flatten() for result in results[1:])
         scores = torch.bincount((max_log2 * math.log(2)).round().long(), torch.exp2(lse_log2 - max_log2), RANKS)
         assert scores.max() <= 1.1 * scores.mean(), scores

@@ -14,6 +14,7 @@ from torch.autograd import DeviceType
 Run = Callable[[], Any]
 
 _CPU_REPEATS = 7
+_CPU_PATIENCE_MS = 4000
 _GPU_REPEATS = 11
 _HOST_REPEATS = 200
 _FLUSH_BYTES = 128 << 20
@@ -40,7 +41,7 @@ def host_times(runs: Sequence[Run], device: torch.device) -> list[float]:
 
 def kernel_times(run: Run, device: torch.device) -> dict[str, float]:
     """Milliseconds in each GPU kernel of one call."""
-    with torch.profiler.profile() as profile:
+    with torch.profiler.profile(acc_events=True) as profile:
         run()
         synchronize(device)
     times: Counter[str] = Counter()
@@ -66,8 +67,12 @@ def synchronize(device: torch.device) -> None:
 
 
 def _best_of_interleaved(runs: Sequence[Run], clock: Callable[[Run], float]) -> list[float]:
-    rounds = [[clock(run) for run in runs] for _ in range(_CPU_REPEATS)]
-    return [min(times) for times in zip(*rounds, strict=True)]
+    times: list[list[float]] = [[] for _ in runs]
+    for _ in range(_CPU_REPEATS):
+        for run, so_far in zip(runs, times, strict=True):
+            if len(so_far) < 2 or sum(so_far) < _CPU_PATIENCE_MS:
+                so_far.append(clock(run))
+    return list(map(min, times))
 
 
 def _wall_ms(run: Run) -> float:

@@ -15,6 +15,8 @@ import torch._inductor.config
 from flexind.bench.contenders import Contender
 from flexind.bench.measure import Bench, Measurement, Row
 
+_EXIT_SECONDS = 30
+
 
 @dataclass(frozen=True)
 class Schedule:
@@ -35,7 +37,7 @@ def measure_rows(
             workers = [stack.enter_context(contextlib.closing(_Worker(row, contenders, schedule))) for row in wave]
             for worker in workers:
                 # Processes take a while to end. All are told before any is awaited.
-                stack.callback(worker.process.kill)
+                stack.callback(worker.pipe.close)
             _listen(workers, say)
             for worker in workers:
                 with schedule.timing_lock:
@@ -85,9 +87,11 @@ class _Worker:
             cell.problem = cell.problem or f"{problem} while {stage}"
 
     def close(self) -> None:
+        """An idle child ends when its pipe closes. A busy one is killed."""
+        self.pipe.close()
+        self.process.join(_EXIT_SECONDS if self.deadline is None else 0)
         self.process.kill()
         self.process.join()
-        self.pipe.close()
 
 
 def _listen(workers: Sequence[_Worker], say: Callable[[str], None]) -> None:
@@ -114,7 +118,8 @@ def _work(pipe: Connection, row: Row, contenders: Sequence[Contender], profile: 
             with contextlib.suppress(RuntimeError):
                 torch.get_device_module(row.device).empty_cache()
     pipe.send((bench.measurements, None))
-    pipe.recv()
-    pipe.send((bench.time(profile), None))
-    # A process that exits disturbs the next row's timing, so the parent ends all together.
-    pipe.recv()
+    with contextlib.suppress(EOFError):
+        pipe.recv()
+        pipe.send((bench.time(profile), None))
+        # A process that exits would disturb the next row's timing, so all wait for their pipes to close.
+        pipe.recv()

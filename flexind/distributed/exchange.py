@@ -9,8 +9,8 @@ from __future__ import annotations
 
 import math
 
+import torch
 from torch import Tensor
-from torch.distributed import _functional_collectives as collectives
 from torch.nn.functional import pad
 
 from flexind.distributed.balance import Deal
@@ -47,7 +47,9 @@ def _gather_rows(shards: Shards, local: Tensor, length: int, rows: Tensor) -> Te
 
 
 def _all_to_all(shards: Shards, dim: int, slices: Tensor) -> Tensor:
-    return collectives.all_to_all_single(slices.contiguous(), None, None, (shards.mesh, dim))
+    collectives, ones = torch.ops._c10d_functional, [1] * shards.mesh.size(dim)
+    group = shards.mesh.get_group(dim).group_name
+    return collectives.wait_tensor(collectives.all_to_all_single(slices.contiguous(), ones, ones, group))
 
 
 def _padded(table: Tensor, axis: int, multiple: int) -> Tensor:

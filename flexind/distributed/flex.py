@@ -53,6 +53,10 @@ def sharded_flex_attention(
         deal = deal_block_mask(mask, shards.ranks(SEQUENCE))
         hand = deal.of_rank(shards.position(SEQUENCE))
         dealt = attend(hand_out(shards, deal, query), hand.rows().int(), mask.of_runs(hand.runs[0], deal.run_rows))
-        # The graph drops the exchange of a statistic that nobody reads.
-        results = tuple(collect(shards, deal, result) for result in dealt)
+        # A graph never drops a collective, so a statistic that the caller cannot read is not sent.
+        wanted = True, kernel_options["OUTPUT_LOGSUMEXP"], kernel_options["OUTPUT_MAX"]
+        results = tuple(
+            collect(shards, deal, result) if is_wanted else result.new_zeros(query.shape[:3])
+            for result, is_wanted in zip(dealt, wanted, strict=True)
+        )
     return tuple(map(shards.result, results))
