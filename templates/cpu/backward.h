@@ -78,7 +78,7 @@ class Backward {
         status_(status),
         threads_(threads),
         chunks_(ceil_div<int64_t>(call.shape.kv_len, kChunkKeys)),
-        tiling_(call.shape, threads > 1 ? 2 * threads : 1, 32),
+        tiling_(call, threads > 1 ? 2 * threads : 1, 32),
         sharing_(share(tiling_, threads, chunks_, sizeof(KeyGradients<Call>))),
         tasks_(tiling_.kv_heads() * sharing_.slices()),
         busy_(std::min<int64_t>(threads, tasks_)),
@@ -87,9 +87,7 @@ class Backward {
         states_(allocate<QueryState<Call>>((sharing_.rounds > 1 ? tiling_.count() : busy_) * strips_)),
         sums_(sharing_.slices() > 1 ? tiling_.kv_heads() * sharing_.copies : busy_) {
     for (auto& sums : sums_) sums.reserve(chunks_);
-    for (int64_t thread = 0; thread < busy_; ++thread) {
-      for (size_t i = 0; i < call.targets.size(); ++i) workers_[thread].captures[i].open(call.targets[i], threads);
-    }
+    for (int64_t thread = 0; thread < busy_; ++thread) workers_[thread].reserve(call, tiling_, threads, status);
   }
 
   void run() {
@@ -115,21 +113,23 @@ class Backward {
   void run_slice(int thread, int64_t task, int64_t round) {
     const int64_t slices = sharing_.slices(), rounds = sharing_.rounds;
     const int64_t kv_head = task / slices, slice = task % slices, part = (slice + round) % rounds;
+    [[maybe_unused]] const typename UnitOf<Call>::Scope scope{};
     GradientWorker<Call>& worker = workers_[thread];
     KeySums<Call>& sums = sums_[slices > 1 ? task / rounds : thread];
     // Tiles are dealt to and fro, which gives every slice the same share of a causal mask.
-    for (int64_t deal = 0; deal * slices < tiling_.per_kv_head(); ++deal) {
-      const int64_t within = deal * slices + (deal % 2 ? slices - 1 - slice : slice);
-      if (within >= tiling_.per_kv_head()) continue;
-      const int64_t index = kv_head * tiling_.per_kv_head() + within;
-      const Tile tile = tiling_.tile(index);
-      if (tile.rows == 0) continue;
-      worker.start(call_, tile, &states_[(rounds > 1 ? index : thread) * strips_], status_);
+    const auto dealt = [&](int64_t deal) {
+      return kv_head * tiling_.per_kv_head() + deal * slices + (deal % 2 ? slices - 1 - slice : slice);
+    };
+    for (int64_t deal = 0; dealt(deal) < (kv_head + 1) * tiling_.per_kv_head(); ++deal) {
+      worker.jobs.advance(call_, tiling_, dealt(deal), dealt(deal + 1), status_);
+      const Job& job = worker.jobs.current;
+      if (job.tile.rows == 0) continue;
+      worker.start(&states_[(rounds > 1 ? job.index : thread) * strips_]);
       if (round == 0) worker.prepare();
-      for_each_chunk(call_, tile, status_, [&](const Chunk& chunk) {
-        const int64_t number = chunk.base / kChunkKeys;
-        if (number % rounds == part) worker.add(chunk, [&]() -> auto& { return sums.at(number); });
-      });
+      for (size_t index = 0; index < job.chunks.size(); ++index) {
+        const int64_t number = job.chunks[index].base / kChunkKeys;
+        if (number % rounds == part) worker.add(index, [&]() -> auto& { return sums.at(number); });
+      }
       if (round == rounds - 1) worker.finish();
     }
     if (slices > 1) return;

@@ -12,30 +12,11 @@ class DecodeWorker {
   using Real = typename Call::Real;
   static constexpr int kFewestRows = kTileRows;
 
-  void start(const Call& call, const Tile& tile, Status& status) {
-    call_ = &call, tile_ = &tile, status_ = &status;
-    const Vec<Real> scale(Units::of_product(call));
-    for (int row = 0; row < kRows; ++row) {
-      const int source = std::min(row, tile.rows - 1);
-      const auto query = call.query.row(tile.b, tile.heads[source], tile.positions[source]);
-      for (int d = 0; d < kKeyDim; d += kSize) (query.template load<Real>(d) * scale).store(queries_[row] + d);
-      peaks_[row] = -kInfinity<Real>, totals_[row] = Vec<Real>(0);
-    }
-    std::memset(sums_, 0, sizeof(sums_));
-  }
+  void reserve(const Call& call, const Tiling&, Status& status) { call_ = &call, status_ = &status; }
 
-  C10_NOINLINE void add(const Chunk& chunk) {
-    mask_.evaluate(*call_, *tile_, chunk, kRows, *status_);
-    if constexpr (Mod::kPresent) mod_.bind(call_->score_mod, *call_, *tile_, chunk, *status_);
-    const KeySet live = mask_.summarise({0, kRows}).first;
-    for (int word = 0; word < kChunkWords; ++word) {
-      if (!live.words[word]) continue;
-      Step step{chunk.base + word * kWordKeys, word};
-      for (uint32_t bits = live.words[word]; bits; bits &= bits - 1) step.keys[step.count++] = lowest_bit(bits);
-      multiply_keys(step);
-      for (int row = 0; row < kRows; ++row) update_softmax(step, row);
-      add_values<0>(step);
-    }
+  void attend(const Jobs& jobs, size_t first, size_t end) {
+    start(jobs.current.tile);
+    for (size_t index = first; index < end; ++index) add(jobs.current.chunks[index]);
   }
 
   template <class Take>
@@ -55,6 +36,33 @@ class DecodeWorker {
   struct Step {
     int base, word, count = 0, keys[kWordKeys];
   };
+
+  void start(const Tile& tile) {
+    const Call& call = *call_;
+    tile_ = &tile;
+    const Vec<Real> scale(Units::of_product(call));
+    for (int row = 0; row < kRows; ++row) {
+      const int source = std::min(row, tile.rows - 1);
+      const auto query = call.query.row(tile.b, tile.heads[source], tile.positions[source]);
+      for (int d = 0; d < kKeyDim; d += kSize) (query.template load<Real>(d) * scale).store(queries_[row] + d);
+      peaks_[row] = -kInfinity<Real>, totals_[row] = Vec<Real>(0);
+    }
+    std::memset(sums_, 0, sizeof(sums_));
+  }
+
+  C10_NOINLINE void add(const Chunk& chunk) {
+    if (mask_.evaluate(*call_, *tile_, chunk, kRows, *status_) == Coverage::kEmpty) return;
+    if constexpr (Mod::kPresent) mod_.bind(call_->score_mod, *call_, *tile_, chunk, *status_);
+    const KeySet live = mask_.summarise({0, kRows}).first;
+    for (int word = 0; word < kChunkWords; ++word) {
+      if (!live.words[word]) continue;
+      Step step{chunk.base + word * kWordKeys, word};
+      for (uint32_t bits = live.words[word]; bits; bits &= bits - 1) step.keys[step.count++] = lowest_bit(bits);
+      multiply_keys(step);
+      for (int row = 0; row < kRows; ++row) update_softmax(step, row);
+      add_values<0>(step);
+    }
+  }
 
   // Leaves each dot product as a vector, still to be summed.
   void multiply_keys(const Step& step) {

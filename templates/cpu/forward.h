@@ -69,35 +69,29 @@ class SplitResults {
   const std::unique_ptr<Part[]> parts_;
 };
 
-// Gives the worker one of `splits` equal shares of the tile's chunks.
-template <class Call, class Worker>
-void attend(const Call& call, Worker& worker, const Tile& tile, int64_t split, int64_t splits, Status& status) {
-  int64_t chunks = 0, index = 0;
-  if (splits > 1) for_each_chunk(call, tile, status, [&](const Chunk&) { ++chunks; });
-  worker.start(call, tile, status);
-  for_each_chunk(call, tile, status, [&](const Chunk& chunk) {
-    if (splits == 1 || index++ * splits / chunks == split) worker.add(chunk);
-  });
-}
-
 template <template <class> class WorkerOf, class Call>
 void forward(const Call& call, Status& status) {
   using Worker = WorkerOf<Call>;
-  int threads = omp_get_max_threads();
+  const int threads = omp_get_max_threads();
   // Several tasks to a thread even out their unequal costs.
   const int64_t wanted = threads > 1 ? 4 * threads : 1;
-  const Tiling tiling(call.shape, wanted, Worker::kFewestRows);
+  const Tiling tiling(call, wanted, Worker::kFewestRows);
   const int64_t most_splits = Call::kMaySplitKeys ? ceil_div<int64_t>(call.shape.kv_len, 2 * kChunkKeys) : 1;
   const int64_t splits = std::min(ceil_div(wanted, tiling.count()), most_splits), tasks = tiling.count() * splits;
-  const auto workers = allocate<Worker>(std::min<int64_t>(threads, tasks));
+  std::vector<Jobs> jobs(std::min<int64_t>(threads, tasks));
+  const auto workers = allocate<Worker>(jobs.size());
+  for (size_t thread = 0; thread < jobs.size(); ++thread) workers[thread].reserve(call, tiling, status);
   SplitResults<Call> results(tiling, splits);
 
   run_tasks(threads, tasks, false, [&](int thread, int64_t task) {
-    const Tile tile = tiling.tile(task / splits);
+    const int64_t index = task / splits, split = task % splits;
+    jobs[thread].advance(call, tiling, index, (task + 1) / splits, status);
+    const Tile& tile = jobs[thread].current.tile;
     if (tile.rows == 0) return;
-    attend(call, workers[thread], tile, task % splits, splits, status);
+    const size_t chunks = jobs[thread].current.chunks.size();
+    workers[thread].attend(jobs[thread], chunks * split / splits, chunks * (split + 1) / splits);
     workers[thread].finish([&](int row, auto result) {
-      splits == 1 ? write_row(call, tile, row, result) : results.save(task / splits, row, task % splits, result);
+      splits == 1 ? write_row(call, tile, row, result) : results.save(index, row, split, result);
     });
   });
   if (splits == 1) return;

@@ -46,16 +46,18 @@ class StripOperand {
 
   // sums[key, d] += sum over the strip of weights[key, row] * this[row, d]. A word pairs a row with row + kDepth.
   template <int kStride>
-  void add_weighted(Range keys, const Real (*weights)[kWidth], Real (*sums)[kStride]) const {
-    using At = Strides<kWidth, 1, Summands<Unit, kDim, kWidth>::kStride, kStride>;
-    for (int d = 0; d < kDim; d += kWidth) {
-      const Real* words;
-      if constexpr (Unit::kPack == 2) {
-        words = pairs_.words[0];
-      } else {
-        words = rows_.words[0];
+  void add_weighted(Range keys, const Real (*weights)[kWidth], Real (*sums)[kStride], Prefetcher& ahead) const {
+    const auto multiply = [&](const auto& summands) {
+      using At = Strides<kWidth, 1, std::decay_t<decltype(summands)>::kStride, kStride>;
+      for (int d = 0; d < kDim; d += kWidth) {
+        Unit::template multiply<At>(
+            weights[keys.begin], summands.words[0] + d, sums[keys.begin] + d, keys.size(), kDepth, Added<Real>{}, ahead);
       }
-      multiply<Unit, At>(weights[keys.begin], words + d, sums[keys.begin] + d, keys.size(), kDepth, Added<Real>{});
+    };
+    if constexpr (Unit::kPack == 2) {
+      multiply(pairs_);
+    } else {
+      multiply(rows_);
     }
   }
 
@@ -71,11 +73,22 @@ class GradientWorker {
   using State = QueryState<Call>;
 
   std::array<Sum<Real>, Call::kTargets> captures;
+  Jobs jobs;
 
-  void start(const Call& call, const Tile& tile, State* states, Status& status) {
-    call_ = &call, tile_ = &tile, states_ = states, status_ = &status;
-    scores_.start(call, tile, status);
-    loaded_ = false;
+  void reserve(const Call& call, const Tiling& tiling, int threads, Status& status) {
+    call_ = &call, tile_ = &jobs.current.tile, status_ = &status;
+    scores_.reserve(call, tiling, status);
+    for (size_t i = 0; i < captures.size(); ++i) captures[i].open(call.targets[i], threads);
+  }
+
+  // Takes up the current job.
+  void start(State* states) {
+    states_ = states, loaded_ = false;
+    scores_.start(jobs.current);
+    scores_.expect_rows(call_->grad_query, *tile_);
+    scores_.expect_rows(call_->query, jobs.next.tile);
+    scores_.expect_rows(call_->out, jobs.next.tile);
+    scores_.expect_rows(call_->grad_out, jobs.next.tile);
   }
 
   // Once for each tile, before its first chunk.
@@ -98,11 +111,11 @@ class GradientWorker {
 
   // `gradients()` is called only if a row attends to a key of the chunk.
   template <class Gradients>
-  C10_NOINLINE void add(const Chunk& chunk, const Gradients& gradients) {
-    const Range needed = scores_.load(chunk);
-    if (needed.empty()) return;
+  C10_NOINLINE void add(size_t index, const Gradients& gradients) {
+    const Chunk& chunk = jobs.current.chunks[index];
+    if (!scores_.load(chunk)) return;
     load_rows();
-    values_.set(needed, scores_.chunk_of(call_->value, chunk));
+    scores_.expect_after(jobs, index);
     if constexpr (GradMod::kPresent) grad_mod_.bind(call_->score_grad, *call_, *tile_, chunk, *status_);
     KeyGradients<Call>& sums = gradients();
     for (int strip = 0; strip < scores_.strips(); ++strip) {
@@ -166,14 +179,14 @@ class GradientWorker {
     alignas(64) Real factors[kWidth];
     load_rows();
     for (auto& of_strip : softmax) of_strip.clear();
-    for_each_chunk(*call_, *tile_, *status_, [&](const Chunk& chunk) {
-      scores_.load(chunk);
+    for (const Chunk& chunk : jobs.current.chunks) {
+      if (!scores_.load(chunk)) continue;
       for (int strip = 0; strip < scores_.strips(); ++strip) {
         if (scores_.needed_by(strip).empty()) continue;
         scores_.compute(strip);
         softmax[strip].update(scores_.block, scores_.needed_by(strip), factors);
       }
-    });
+    }
     for (int row = 0; row < tile_->rows; ++row) {
       if (!has_keys(row)) continue;
       states_[row / kWidth].peaks[row % kWidth] = softmax[row / kWidth].peaks[row % kWidth];
@@ -183,17 +196,17 @@ class GradientWorker {
 
   void add_strip(int strip, KeyGradients<Call>& sums) {
     const Range keys = scores_.needed_by(strip);
-    auto& weights = scores_.block;
+    Prefetcher& ahead = scores_.ahead;
     scores_.compute(strip);
-    values_.times_columns(keys, grad_out_columns_[strip].words, grads_, 1);
+    scores_.copy->values.times_columns(keys, grad_out_columns_[strip].words, grads_, 1, ahead);
     differentiate_softmax(keys, states_[strip]);
     if constexpr (GradMod::kPresent) differentiate_mod(strip);
     scores_.fill_masked(strip, grads_, 0);
     if constexpr (Unit::kPack == 2) pair_up_weights(keys);
-    grad_outs_[strip].add_weighted(keys, weights, sums.of_values);
-    queries_[strip].add_weighted(keys, grads_, sums.of_keys);
+    grad_outs_[strip].add_weighted(keys, scores_.block, sums.of_values, ahead);
+    queries_[strip].add_weighted(keys, grads_, sums.of_keys, ahead);
     const auto& by_keys = Unit::kPack == 2 ? grad_pairs_ : grads_;
-    scores_.keys.weighted_sum(keys, by_keys, states_[strip].grad_query.items, Added<Real>{});
+    scores_.copy->keys.weighted_sum(keys, by_keys, states_[strip].grad_query.items, Added<Real>{}, ahead);
   }
 
   // Scores become weights, and the weights' gradients become the scores'.
@@ -245,7 +258,6 @@ class GradientWorker {
   Status* status_;
   bool loaded_;
   TileScores scores_;
-  KeyOperand<Unit, kValueDim, kChunkKeys, true, false> values_;
   StripOperand<Unit, kKeyDim> queries_[kStrips];
   StripOperand<Unit, kValueDim> grad_outs_[kStrips];
   Columns<Unit, kValueDim> grad_out_columns_[kStrips];

@@ -249,7 +249,7 @@ C10_ALWAYS_INLINE bool steps_by(V index, int step) {
 template <class T, class... V>
 C10_ALWAYS_INLINE auto gather_any(const T* base, Axis<V>... axes) {
   const auto offsets = offsets_of(axes...);
-  return lanes_of([&](int i) { return load(base + offsets[i]); });
+  return lanes_of([&](int i) { return op::load(base + offsets[i]); });
 }
 
 template <class T, class... V>
@@ -263,7 +263,7 @@ C10_ALWAYS_INLINE auto gather(const T* base, Axis<V> along) {
   if (along.stride == 1) {
     const T* first = base + items_of(along.index)[0];
     if (steps_by(along.index, 1)) return load_run(first);
-    if (steps_by(along.index, -1)) return lanes_of([&](int i) { return load(first - i); });
+    if (steps_by(along.index, -1)) return lanes_of([&](int i) { return op::load(first - i); });
   }
   return gather_any(base, along);
 }

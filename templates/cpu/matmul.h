@@ -4,6 +4,8 @@
 // dimension which the product sums over.
 #pragma once
 
+#include "amx.h"
+#include "prefetch.h"
 #include "simd.h"
 
 namespace flexind::cpu {
@@ -44,10 +46,12 @@ struct Strides {
 
 // Broadcasts words of A against vectors of B.
 template <class Unit, class At, int kRows, class Real, class Finish>
-C10_NOINLINE void multiply_in_registers(const Real* a, const Real* b, Real* c, int rows, int depth, Finish finish) {
+C10_NOINLINE void multiply_in_registers(
+    const Real* a, const Real* b, Real* c, int rows, int depth, Finish finish, Prefetcher& ahead) {
   constexpr int kSize = Vec<Real>::size();
   // Two blocks of four rows keep the pipelines fuller than blocks of six and two.
   for (; rows >= kRows && !(kRows == 6 && rows == 8); rows -= kRows, a += kRows * At::a_row, c += kRows * At::c_row) {
+    ahead.step();
     Vec<Real> sums[kRows][kStripVectors];
     FLEXIND_UNROLL
     for (int i = 0; i < kRows * kStripVectors; ++i) sums[i / kStripVectors][i % kStripVectors] = Vec<Real>(0);
@@ -73,42 +77,88 @@ C10_NOINLINE void multiply_in_registers(const Real* a, const Real* b, Real* c, i
     }
   }
   if constexpr (kRows > 1) {
-    if (rows > 0) multiply_in_registers<Unit, At, (kRows > 4 ? 4 : kRows / 2)>(a, b, c, rows, depth, finish);
+    if (rows > 0) multiply_in_registers<Unit, At, (kRows > 4 ? 4 : kRows / 2)>(a, b, c, rows, depth, finish, ahead);
   }
 }
 
+// A unit's `multiply` computes one strip of a result: C[rows, strip] = finish(A[rows, depth] B[depth, strip]).
 template <class T>
 struct FmaUnit {
   using Real = T;
-  // Numbers in a word.
-  static constexpr int kPack = 1;
+  // Lives for as long as a task multiplies.
+  struct Scope {};
+  // Numbers in a word, and what rows and depths are a multiple of.
+  static constexpr int kPack = 1, kBlock = 1;
 
   static C10_ALWAYS_INLINE Vec<Real> multiply_add(Vec<Real> a, Vec<Real> b, Vec<Real> sum) {
     return at::vec::fmadd(a, b, sum);
   }
+
+  template <class At, class... Arguments>
+  static void multiply(Arguments&&... arguments) {
+    multiply_in_registers<FmaUnit, At, kProductRows>(arguments...);
+  }
 };
 
 #if defined(CPU_CAPABILITY_AVX512) && defined(__AVX512BF16__)
-struct Bf16Unit {
+struct DotUnit {
   using Real = float;
-  static constexpr int kPack = 2;
+  struct Scope {};
+  static constexpr int kPack = 2, kBlock = 1;
 
   static C10_ALWAYS_INLINE Vec<float> multiply_add(Vec<float> a, Vec<float> b, Vec<float> sum) {
     return _mm512_dpbf16_ps(sum, (__m512bh)__m512(a), (__m512bh)__m512(b));
   }
+
+  template <class At, class... Arguments>
+  static void multiply(Arguments&&... arguments) {
+    multiply_in_registers<DotUnit, At, kProductRows>(arguments...);
+  }
 };
 #else
-using Bf16Unit = FmaUnit<float>;
+using DotUnit = FmaUnit<float>;
+#endif
+
+#if defined(FLEXIND_AMX)
+struct AmxUnit {
+  using Real = float;
+  using Scope = AmxTiles;
+  static constexpr int kPack = 2, kBlock = 16;
+
+  template <class At, class Finish>
+  static C10_NOINLINE void multiply(
+      const float* a, const float* b, float* c, int rows, int depth, Finish finish, Prefetcher& ahead) {
+    static_assert(At::a_step == 1);
+    if (!kAmxGranted) return DotUnit::multiply<At>(a, b, c, rows, depth, finish, ahead);
+    for (; rows > 0; rows -= 32, a += 32 * At::a_row, c += 32 * At::c_row) {
+      ahead.step();
+      if constexpr (std::is_same_v<Finish, Added<float>>) {
+        multiply_tiles<At::a_row, At::b_row, At::c_row, true>(a, b, c, rows > 16, depth);
+      } else {
+        alignas(64) float sums[32][32];
+        multiply_tiles<At::a_row, At::b_row, 32, false>(a, b, sums[0], rows > 16, depth);
+        ahead.step();
+        for (int row = 0; row < std::min(rows, 32); ++row) {
+          FLEXIND_UNROLL
+          for (int v = 0; v < kStripVectors; ++v) {
+            float* result = c + row * At::c_row + v * kLanes;
+            finish(result, v, Vec<float>::loadu(sums[row] + v * kLanes)).store(result);
+          }
+        }
+      }
+    }
+  }
+};
+#else
+using AmxUnit = DotUnit;
 #endif
 
 template <class Call>
-using UnitOf = std::conditional_t<Call::kBf16Products, Bf16Unit, FmaUnit<typename Call::Real>>;
+using UnitOf = std::conditional_t<Call::kBf16Products, AmxUnit, FmaUnit<typename Call::Real>>;
 
-// One strip of the result: C[rows, strip] = finish(A[rows, depth] B[depth, strip]).
-template <class Unit, class At, class Real, class Finish>
-void multiply(const Real* a, const Real* b, Real* c, int rows, int depth, Finish finish) {
-  multiply_in_registers<Unit, At, kProductRows>(a, b, c, rows, depth, finish);
-}
+// Ranges of keys are widened to multiples of this.
+template <class Unit>
+constexpr int kKeyStep = Unit::kPack * Unit::kBlock;
 
 // Words of two bf16 numbers, rounded to nearest.
 C10_ALWAYS_INLINE Vec<float> pair_up(Vec<float> first, Vec<float> second) {

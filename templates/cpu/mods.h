@@ -92,17 +92,23 @@ class Mask {
 
   alignas(64) Word words[kChunkWords][kTileRows];
 
-  // Rows past the tile's last, up to `padded_rows`, repeat it.
-  C10_NOINLINE void evaluate(const Call& call, const Tile& tile, const Chunk& chunk, int padded_rows, Status& status) {
+  // Rows past the tile's last, up to `padded_rows`, repeat it. An empty chunk's words are not written.
+  C10_NOINLINE Coverage evaluate(const Call& call, const Tile& tile, const Chunk& chunk, int padded_rows, Status& status) {
+    Coverage coverage = Coverage::kFull;
     int done = 1;
     for (int word = 0; word < kChunkWords; ++word) words[word][0] = bits_of(chunk.span, word);
     if constexpr (Mod::kPresent) {
-      if (chunk.partial) {
-        run_mod(call, tile, chunk, status);
+      std::atomic<Coverage>* shared = tile.coverages ? &tile.coverages[chunk.base / kChunkKeys] : nullptr;
+      if (chunk.partial) coverage = shared ? shared->load(std::memory_order_relaxed) : Coverage::kUnknown;
+      if (coverage == Coverage::kUnknown || coverage == Coverage::kPartial) {
+        coverage = run_mod(call, tile, chunk, status);
         done = tile.rows;
+        if (shared) shared->store(coverage, std::memory_order_relaxed);
       }
+      if (coverage == Coverage::kEmpty) return coverage;
     }
     for (auto& of_rows : words) std::fill(of_rows + done, of_rows + padded_rows, of_rows[done - 1]);
+    return coverage;
   }
 
   // The keys that count for any of these rows, and those that count for all.
@@ -121,9 +127,9 @@ class Mask {
   }
 
  private:
-  void run_mod(const Call& call, const Tile& tile, const Chunk& chunk, Status& status) {
+  Coverage run_mod(const Call& call, const Tile& tile, const Chunk& chunk, Status& status) {
     keys_.compute(call.mask_mod, call.shape, tile, chunk);
-    uint32_t spanned[kChunkWords], faults = 0;
+    uint32_t spanned[kChunkWords], any_kept = 0, any_dropped = 0, faults = 0;
     for (int word = 0; word < kChunkWords; ++word) spanned[word] = bits_of(chunk.span, word);
     for (int row = 0; row < tile.rows; ++row) {
       if (!Mod::kUsesHead && row > 0 && tile.positions[row] == tile.positions[row - 1]) {
@@ -142,9 +148,11 @@ class Mask {
           }
         }
         words[word][row] = kept & spanned[word];
+        any_kept |= kept & spanned[word], any_dropped |= ~kept & spanned[word];
       }
     }
     if (faults) status = "index out of bounds: mask_mod indexes outside a tensor that it captures";
+    return !any_kept ? Coverage::kEmpty : any_dropped ? Coverage::kPartial : Coverage::kFull;
   }
 
   KeyTerms<Mod> keys_;

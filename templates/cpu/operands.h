@@ -55,48 +55,65 @@ struct RowPairs {
   }
 };
 
-// For a product that sums over rows. With one number to a word, that is the layout of Rows.
-template <class Unit, int kDim, int kCount>
-using Summands = std::conditional_t<Unit::kPack == 1, Rows<Unit, kDim, kCount>, RowPairs<kDim, kCount>>;
-
-// A chunk's keys or values. `source(key)` is the caller's row.
+// A chunk's keys or values: as rows to multiply by, as summands to weight, or both.
 template <class Unit, int kDim, int kCount, bool kAsRows, bool kAsSummands>
 class KeyOperand {
  public:
   using Real = typename Unit::Real;
   static constexpr int kWidth = kStrip<Real>, kPack = Unit::kPack;
 
+  // `source(key)` is the caller's row.
   template <class Source>
   C10_NOINLINE void set(Range keys, const Source& source) {
-    for (int key = keys.begin; key < keys.end; key += kPack) {
-      if constexpr (kHasRows) {
-        for (int i = 0; i < kPack; ++i) rows_.set(key + i, source(key + i));
+    if constexpr (kHasRows) {
+      for (int key = keys.begin; key < keys.end; ++key) rows_.set(key, source(key));
+    }
+    if constexpr (kHasColumns) {
+      for (int first = keys.begin; first < keys.end; first += kKeyStep<Unit>) {
+        for (int i = 0; i < Unit::kBlock; ++i) pairs_.set(i, source(first + 2 * i), source(first + 2 * i + 1));
+        transpose(pairs_.words[0], Pairs::kStride, columns_[0] + first / 2, kColumnStride, Unit::kBlock, kBlockedDim);
       }
-      if constexpr (kHasPairs) pairs_.set(key / 2, source(key), source(key + 1));
+    } else if constexpr (kHasPairs) {
+      for (int key = keys.begin; key < keys.end; key += 2) pairs_.set(key / 2, source(key), source(key + 1));
     }
   }
 
   // results[key, strip] = factor * sum over d of this[key, d] * columns[d, strip]
-  void times_columns(Range keys, const Real* columns, Real (*results)[kWidth], Real factor) const {
-    using At = Strides<decltype(rows_)::kStride, 1, kWidth, kWidth>;
-    multiply<Unit, At>(
-        rows_.words[keys.begin], columns, results[keys.begin], keys.size(), rows_.kWords, Scaled<Real>{factor});
+  void times_columns(Range keys, const Real* columns, Real (*results)[kWidth], Real factor, Prefetcher& ahead) const {
+    Unit::template multiply<Strides<Plain::kStride, 1, kWidth, kWidth>>(
+        rows_.words[keys.begin], columns, results[keys.begin], keys.size(), round_up(Plain::kWords, Unit::kBlock),
+        Scaled<Real>{factor}, ahead);
   }
 
   // results[d, strip] = finish(sum over keys of this[key, d] * weights[key, strip]). Weights are in words too.
   template <class Finish>
-  void weighted_sum(Range keys, const Real (*weights)[kWidth], Real* results, Finish finish) const {
-    using At = Strides<1, Summands<Unit, kDim, kCount>::kStride, kWidth, kWidth>;
+  void weighted_sum(Range keys, const Real (*weights)[kWidth], Real* results, Finish finish, Prefetcher& ahead) const {
     const int first = keys.begin / kPack;
-    const Real* words = kPack == 1 ? rows_.words[first] : pairs_.words[first];
-    multiply<Unit, At>(words, weights[first], results, kDim, keys.size() / kPack, finish);
+    const auto multiply = [&](auto at, const Real* words) {
+      Unit::template multiply<decltype(at)>(
+          words, weights[first], results, kBlockedDim, keys.size() / kPack, finish, ahead);
+    };
+    if constexpr (kHasColumns) {
+      multiply(Strides<kColumnStride, 1, kWidth, kWidth>{}, columns_[0] + first);
+    } else if constexpr (kHasPairs) {
+      multiply(Strides<1, Pairs::kStride, kWidth, kWidth>{}, pairs_.words[first]);
+    } else {
+      multiply(Strides<1, Plain::kStride, kWidth, kWidth>{}, rows_.words[first]);
+    }
   }
 
  private:
+  // Summands are the rows themselves when a word is one number, and pairs of rows otherwise. A unit that loads whole
+  // blocks needs those transposed.
   static constexpr bool kHasRows = kAsRows || kPack == 1, kHasPairs = kAsSummands && kPack == 2;
+  static constexpr bool kHasColumns = kHasPairs && Unit::kBlock > 1;
+  static constexpr int kBlockedDim = round_up(kDim, Unit::kBlock), kColumnStride = spread<Real>(kCount / 2);
+  using Plain = Rows<Unit, kDim, kHasRows ? kCount : 1>;
+  using Pairs = RowPairs<kDim, kHasColumns ? kKeyStep<Unit> : kHasPairs ? kCount : 2>;
 
-  Rows<Unit, kDim, kHasRows ? kCount : 1> rows_;
-  RowPairs<kDim, kHasPairs ? kCount : 2> pairs_;
+  Plain rows_;
+  Pairs pairs_;
+  alignas(64) Real columns_[kHasColumns ? kBlockedDim : 1][kColumnStride];
 };
 
 // A strip's queries or output gradients, with the rows in the lanes.

@@ -8,8 +8,9 @@ from enum import Enum
 
 import torch
 
-from flexind.templates.cpu.source import Parameters, Struct, cpp_type, indented
+from flexind.templates.cpu.source import Parameters, Struct, braces, cpp_type, indented
 from flexind.templates.mods.program import Mod, Node, Scatter, in_order
+from flexind.templates.mods.rectangles import RectangleTests
 from flexind.templates.tensor import Tensor
 
 _KEYWORDS = {"and": "bit_and", "or": "bit_or", "xor": "bit_xor"}
@@ -104,7 +105,14 @@ class _Printer:
         types = ("Bools" if node.dtype == torch.bool else f"Lanes<Wide<{cpp_type(node.dtype)}>>" for node in kept)
         fields = [f"{declared} {self.names[node]};" for declared, node in zip(types, kept, strict=True)]
         body = [*self.assignments(in_order(kept)), f"return {{{', '.join(self.names[node] for node in kept)}}};"]
-        return ["struct Keys {", *indented(fields), "};", "Keys keys(int b, Vec<int32_t> kv) const {", *indented(body), "}"]
+        return [
+            "struct Keys {",
+            *indented(fields),
+            "};",
+            "Keys keys(int b, Vec<int32_t> kv) const {",
+            *indented(body),
+            "}",
+        ]
 
     def row_function(self, kept: Sequence[Node]) -> list[str]:
         faults = f"{self.as_lanes(self.mod.fault)}.bits()" if self.mod.fault else "0"
@@ -128,6 +136,16 @@ class _Printer:
         kept = [node for node in dict.fromkeys([*used, *self.mod.roots]) if _stage(node) is _Stage.KEYS]
         functions = [*self.keys_function(kept), *self.row_function(kept)]
         self.struct.lines += functions
+
+
+def print_bounds(tests: RectangleTests, parameters: Parameters) -> Struct:
+    """A struct whose function `of` yields both tests of one rectangle."""
+    struct, results = Struct("Bounds"), (tests.may_keep_any, tests.keeps_all)
+    printer = _Printer(Mod(*results), struct, parameters, ())
+    body = [*printer.assignments(printer.nodes), f"return {braces(printer.names[node] for node in results)};"]
+    arguments = ", ".join(f"int {name}" for name in tests.arguments)
+    struct.lines += [f"std::pair<bool, bool> of({arguments}) const {{", *indented(body), "}"]
+    return struct
 
 
 def print_mod(name: str, mod: Mod, parameters: Parameters, targets: Sequence[Tensor] = ()) -> Struct:

@@ -7,15 +7,19 @@ from dataclasses import dataclass
 import sympy
 import torch
 
-from flexind.templates.cpu.printer import print_mod
+from flexind.templates.cpu.printer import print_bounds, print_mod
 from flexind.templates.cpu.source import Parameters, Struct, braces, cpp_launch, cpp_type
 from flexind.templates.launch import Recipe
 from flexind.templates.mods.program import Mod, Node
+from flexind.templates.mods.ranges import Domain
+from flexind.templates.mods.rectangles import rectangle_tests
 from flexind.templates.problem import Backward, BlockList, Forward, Problem, Unsupported
 from flexind.templates.tensor import Tensor
 
 _QUERY_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _MOST_DECODE_ROWS = 8
+_SKIPPED_TOGETHER = (16, 1)
+"""A strip of queries, which is twice as long with AVX-512, and one key."""
 
 
 @dataclass(frozen=True)
@@ -76,6 +80,8 @@ class _Call(Struct):
             lists = problem.sparsity.by_query
             self.block_list("partial", lists.partial)
             self.block_list("full", lists.full)
+        elif problem.mask_mod is not None:
+            self.nest(print_bounds(rectangle_tests(problem.mask_mod, Domain.of(problem)), self.parameters), "bounds")
 
     def shape(self, problem: Problem, config: CpuConfig) -> None:
         lengths = (problem.q_len, problem.kv_len)
@@ -136,7 +142,7 @@ def forward(call: Forward) -> Recipe:
     else:
         struct.constant("kDecodeRows", config.decode_rows)
         launch = cpp_launch("decode", "decode", "forward<DecodeWorker, Call>", struct, struct.parameters)
-    return Recipe("cpu", config, (launch,))
+    return Recipe("cpu", config, (launch,), tile=_SKIPPED_TOGETHER)
 
 
 def backward(call: Backward) -> Recipe:

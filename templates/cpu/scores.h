@@ -1,8 +1,7 @@
 // A strip's scores, modified and masked, and the running softmax over them. Both passes start from here.
 #pragma once
 
-#include "mods.h"
-#include "operands.h"
+#include "chunk_cache.h"
 
 namespace flexind::cpu {
 namespace {
@@ -20,7 +19,8 @@ class Scores {
   using BlockByRow = Real[kWidth][kByRowStride];
 
   Columns<Unit, kDim> queries[kStrips];
-  KeyOperand<Unit, kDim, kChunkKeys, true, kBackward> keys;
+  const typename ChunkCache<Call, kBackward>::Copy* copy;
+  Prefetcher ahead;
   Mask<Call> mask;
   alignas(64) Block block;
   // Before the mod: `raw` for a mod of the score alone, and `raw_by_row` for any other.
@@ -28,7 +28,42 @@ class Scores {
   alignas(64) BlockByRow raw_by_row;
   alignas(64) BlockByRow by_row;
 
-  void start(const Call& call, const Tile& tile, Status& status) { call_ = &call, tile_ = &tile, status_ = &status; }
+  void reserve(const Call& call, const Tiling& tiling, Status& status) {
+    call_ = &call, status_ = &status;
+    cache_.reserve(tiling);
+  }
+
+  void start(const Job& job) {
+    tile_ = &job.tile;
+    cache_.fit(job.chunks.size());
+    ahead.clear();
+  }
+
+  template <class Tensor>
+  void expect_rows(const Tensor& tensor, const Tile& tile) {
+    for (int row = 0; row < tile.rows; ++row) ahead.push(tensor.row(tile.b, tile.heads[row], tile.positions[row]));
+  }
+
+  // False if the chunk has been copied before.
+  C10_NOINLINE bool expect_chunk(const Tile& tile, const Chunk& chunk) {
+    if (cache_.holds(tile, chunk)) return false;
+    for (int key = chunk.base + chunk.span.begin; key < chunk.base + chunk.span.end; ++key) {
+      ahead.push(call_->key.row(tile.b, tile.kv_head, key));
+      ahead.push(call_->value.row(tile.b, tile.kv_head, key));
+    }
+    return true;
+  }
+
+  // What follows the job's chunk `index`: another, or the next job's first new one.
+  void expect_after(const Jobs& jobs, size_t index) {
+    if (index + 1 < jobs.current.chunks.size()) {
+      expect_chunk(jobs.current.tile, jobs.current.chunks[index + 1]);
+      return;
+    }
+    for (const Chunk& chunk : jobs.next.chunks) {
+      if (expect_chunk(jobs.next.tile, chunk)) return;
+    }
+  }
 
   int strips() const { return ceil_div(tile_->rows, kWidth); }
   Range rows_of(int strip) const { return {strip * kWidth, std::min(tile_->rows, (strip + 1) * kWidth)}; }
@@ -43,31 +78,20 @@ class Scores {
     };
   }
 
-  // A function from the chunk's keys to the tensor's rows, which yields zeros for keys that no row attends to.
-  template <class Tensor>
-  auto chunk_of(const Tensor& tensor, const Chunk& chunk) const {
-    return [tensor, b = tile_->b, head = tile_->kv_head, base = chunk.base, live = live_](int key) {
-      return live.has(key) ? tensor.row(b, head, base + key) : Tensor::RowType::zeros();
-    };
-  }
-
-  // Evaluates the mask and copies the keys. Returns those that the tile needs.
-  Range load(const Chunk& chunk) {
-    mask.evaluate(*call_, *tile_, chunk, strips() * kWidth, *status_);
-    live_ = {};
+  // Evaluates the mask and copies the keys and values. False if no row attends to any of them.
+  C10_NOINLINE bool load(const Chunk& chunk) {
+    const Coverage coverage = mask.evaluate(*call_, *tile_, chunk, strips() * kWidth, *status_);
+    if (coverage == Coverage::kEmpty) return false;
+    KeySet live = {};
     for (int strip = 0; strip < strips(); ++strip) {
-      // Without the mod all rows are alike.
-      const bool alike = !Mask<Call>::Mod::kPresent || !chunk.partial;
-      const auto [any, all] = mask.summarise(alike ? Range{0, 1} : rows_of(strip));
-      needed_[strip] = any.hull().widened(Unit::kPack);
+      const auto [any, all] = mask.summarise(coverage == Coverage::kFull ? Range{0, 1} : rows_of(strip));
+      needed_[strip] = any.hull().widened(kKeyStep<Unit>);
       unmasked_[strip] = all;
-      for (int word = 0; word < kChunkWords; ++word) live_.words[word] |= any.words[word];
+      for (int word = 0; word < kChunkWords; ++word) live.words[word] |= any.words[word];
     }
-    const Range needed = live_.hull().widened(Unit::kPack);
-    if (needed.empty()) return needed;
-    keys.set(needed, chunk_of(call_->key, chunk));
+    copy = &cache_.get(*call_, *tile_, chunk, live.hull().widened(kKeyStep<Unit>), live);
     if constexpr (Mod::kPresent) mod_.bind(call_->score_mod, *call_, *tile_, chunk, *status_);
-    return needed;
+    return true;
   }
 
   Range needed_by(int strip) const { return needed_[strip]; }
@@ -77,7 +101,7 @@ class Scores {
     const Range range = needed_[strip];
     constexpr bool kKeepsRaw = kBackward && Mod::kPresent && Mod::kScoreOnly;
     Block& products = kKeepsRaw ? raw : block;
-    keys.times_columns(range, queries[strip].words, products, ScoreUnits<Call>::of_product(*call_));
+    copy->keys.times_columns(range, queries[strip].words, products, ScoreUnits<Call>::of_product(*call_), ahead);
     if constexpr (Mod::kPresent && Mod::kScoreOnly) {
       mod_.on_items(range.size() * kWidth, products[range.begin], products[range.begin], block[range.begin]);
     } else if constexpr (Mod::kPresent) {
@@ -129,7 +153,8 @@ class Scores {
   const Call* call_;
   const Tile* tile_;
   Status* status_;
-  KeySet live_, unmasked_[kStrips];
+  ChunkCache<Call, kBackward> cache_;
+  KeySet unmasked_[kStrips];
   Range needed_[kStrips];
   ScoreMod<Call, Mod> mod_;
 };

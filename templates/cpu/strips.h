@@ -13,27 +13,25 @@ class StripWorker {
   using Real = typename Call::Real;
   static constexpr int kFewestRows = 64;
 
-  void start(const Call& call, const Tile& tile, Status& status) {
+  void reserve(const Call& call, const Tiling& tiling, Status& status) {
     call_ = &call;
-    scores_.start(call, tile, status);
+    scores_.reserve(call, tiling, status);
+  }
+
+  void attend(const Jobs& jobs, size_t first, size_t end) {
+    [[maybe_unused]] const typename Unit::Scope scope{};
+    scores_.start(jobs.current);
     for (int strip = 0; strip < scores_.strips(); ++strip) {
-      scores_.queries[strip].set(scores_.strip_of(call.query, strip, [](int) { return true; }), staged_);
+      scores_.queries[strip].set(scores_.strip_of(call_->query, strip, [](int) { return true; }), staged_);
       softmax_[strip].clear();
       sums_[strip].clear();
     }
-  }
-
-  C10_NOINLINE void add(const Chunk& chunk) {
-    const Range needed = scores_.load(chunk);
-    if (needed.empty()) return;
-    values_.set(needed, scores_.chunk_of(call_->value, chunk));
-    for (int strip = 0; strip < scores_.strips(); ++strip) {
-      const Range keys = scores_.needed_by(strip);
-      if (keys.empty()) continue;
-      alignas(64) Real factors[kStrip<Real>];
-      scores_.compute(strip);
-      softmax_[strip].update(scores_.block, keys, factors);
-      values_.weighted_sum(keys, scores_.block, sums_[strip].items, AddedToRescaled<Real>{factors});
+    scores_.expect_rows(call_->out, jobs.current.tile);
+    scores_.expect_rows(call_->query, jobs.next.tile);
+    for (size_t index = first; index < end; ++index) {
+      if (!scores_.load(jobs.current.chunks[index])) continue;
+      scores_.expect_after(jobs, index);
+      for (int strip = 0; strip < scores_.strips(); ++strip) add(strip);
     }
   }
 
@@ -54,9 +52,18 @@ class StripWorker {
   using TileScores = Scores<Call, false>;
   static constexpr int kValueDim = decltype(Call::value)::kDim;
 
+  void add(int strip) {
+    const Range keys = scores_.needed_by(strip);
+    if (keys.empty()) return;
+    alignas(64) Real factors[kStrip<Real>];
+    scores_.compute(strip);
+    softmax_[strip].update(scores_.block, keys, factors);
+    const AddedToRescaled<Real> finish{factors};
+    scores_.copy->values.weighted_sum(keys, scores_.block, sums_[strip].items, finish, scores_.ahead);
+  }
+
   const Call* call_;
   TileScores scores_;
-  KeyOperand<Unit, kValueDim, kChunkKeys, false, true> values_;
   StripSoftmax<Call> softmax_[TileScores::kStrips];
   StripSums<Real, kValueDim> sums_[TileScores::kStrips];
   typename Columns<Unit, TileScores::kDim>::Staged staged_;

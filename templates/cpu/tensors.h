@@ -1,6 +1,7 @@
 // The caller's tensors.
 #pragma once
 
+#include "prefetch.h"
 #include "simd.h"
 
 namespace flexind::cpu {
@@ -9,6 +10,8 @@ namespace {
 // One position of one head. kDense: its stride is 1.
 template <class T, int kDim, bool kDense>
 struct Row {
+  static constexpr int kDenseBytes = kDense ? kDim * sizeof(T) : 0;
+
   T* data;
   int64_t stride;
 
@@ -40,12 +43,8 @@ struct Row {
   }
 
   C10_ALWAYS_INLINE void prefetch() const {
-#if defined(__GNUC__)
-    if constexpr (kDense) {
-      FLEXIND_UNROLL
-      for (int d = 0; d < kDim; d += 64 / sizeof(T)) __builtin_prefetch(data + d, 0, 2);
-    }
-#endif
+    FLEXIND_UNROLL
+    for (int byte = 0; byte < kDenseBytes; byte += kCacheLine) prefetch_line(data + byte / sizeof(T));
   }
 
   T& at(int d) const { return data[kDense ? d : d * stride]; }

@@ -19,6 +19,8 @@ namespace {
 // Null until a thread reports an error. An exception must not leave a parallel region.
 using Status = std::atomic<const char*>;
 
+constexpr char kOutOfMemory[] = "out of memory for the attention kernel's buffers";
+
 // Weights near the bottom of a softmax's range yield denormals, each of which costs some x86 cores 150 cycles.
 struct FlushDenormals {
 #if defined(__SSE__) || defined(_M_X64)
@@ -28,15 +30,22 @@ struct FlushDenormals {
 #endif
 };
 
-// Calls run(thread, task) for each task. With `fixed`, a thread gets the same tasks every time.
+// Calls run(thread, task) for each task. With `fixed`, a thread gets the same tasks every time. Otherwise it claims
+// runs of them, as neighbours share keys, and the runs shrink so that all threads end together.
 template <class Run>
 void run_tasks(int threads, int64_t tasks, bool fixed, const Run& run) {
-  std::atomic<int64_t> taken{0};
+  std::atomic<int64_t> claimed{0};
 #pragma omp parallel num_threads(threads) if (threads > 1 && tasks > 1)
   {
     [[maybe_unused]] const FlushDenormals flush;
     const int thread = omp_get_thread_num(), team = omp_get_num_threads();
-    for (int64_t task = thread; task < tasks; task = fixed ? task + team : team + taken++) run(thread, task);
+    // Threads past the number of tasks stay idle, and need no buffers.
+    for (int64_t turn = thread; thread < tasks; turn += team) {
+      const int64_t count = fixed ? 1 : std::max<int64_t>(1, (tasks - claimed) / (4 * team));
+      const int64_t first = fixed ? turn : claimed.fetch_add(count);
+      if (first >= tasks) break;
+      for (int64_t task = first; task < std::min(first + count, tasks); ++task) run(thread, task);
+    }
   }
 }
 
@@ -53,7 +62,7 @@ const char* report(void (*kernel)(const Call&, Status&), const Call& call) {
   try {
     kernel(call, status);
   } catch (const std::bad_alloc&) {
-    return "out of memory for the attention kernel's buffers";
+    return kOutOfMemory;
   }
   return status;
 }

@@ -4,16 +4,22 @@
 #include "tensors.h"
 #include "threads.h"
 
+#include <vector>
+
 namespace flexind::cpu {
 namespace {
 
 constexpr int kTileRows = 128;
 constexpr int kChunkKeys = 128;
 
+enum class Coverage : uint8_t { kUnknown, kEmpty, kPartial, kFull };
+
 // Rows that share a KV head and a line of the block lists. Packed heads alternate, so that few positions fill a tile.
 struct Tile {
   int b, kv_head, line, rows;
   int heads[kTileRows], positions[kTileRows];
+  // For each multiple of kChunkKeys, what other heads have found the mask to be. It may be null.
+  std::atomic<Coverage>* coverages;
 };
 
 // The keys `base + span`. The base is a multiple of kChunkKeys, and the span lies within [0, kChunkKeys).
@@ -27,10 +33,18 @@ struct Chunk {
 class Tiling {
  public:
   // Tiles shrink, down to `fewest_rows`, until there are as many as wanted.
-  Tiling(const Shape& shape, int64_t wanted, int fewest_rows) : shape_(shape) {
+  template <class Call>
+  Tiling(const Call& call, int64_t wanted, int fewest_rows) : shape_(call.shape) {
     while (rows_ > fewest_rows && count() < wanted) rows_ /= 2;
+    // With no block lists, one head finds out for the others where the mask is empty.
+    using Mod = decltype(Call::mask_mod);
+    const int64_t entries = shape_.batch * per_kv_head() * chunks();
+    if (!Call::kHasLists && Mod::kPresent && !Mod::kUsesHead && shape_.kv_heads > 1 && entries <= kMostCoverages) {
+      coverages_.reset(new std::atomic<Coverage>[entries]());
+    }
   }
 
+  int64_t chunks() const { return ceil_div<int64_t>(shape_.kv_len, kChunkKeys); }
   int rows() const { return int(std::min<int64_t>(rows_, line_rows())); }
   int64_t kv_heads() const { return shape_.batch * shape_.kv_heads; }
   int64_t per_kv_head() const { return packs() * lines() * per_line(); }
@@ -47,6 +61,7 @@ class Tiling {
     tile.kv_head = int(kv_head % shape_.kv_heads);
     tile.line = int(line);
     tile.rows = int(std::clamp<int64_t>(queries * packed - first_row, 0, rows_));
+    tile.coverages = coverages_ ? &coverages_[(tile.b * per_kv_head() + within) * chunks()] : nullptr;
     const int first_head = int(tile.kv_head * packs() + within % packs()) * packed;
     int head = int(first_row % packed), position = int(line * shape_.q_block + first_row / packed);
     for (int row = 0; row < tile.rows; ++row) {
@@ -58,6 +73,8 @@ class Tiling {
   }
 
  private:
+  static constexpr int64_t kMostCoverages = 1 << 24;
+
   int64_t packs() const { return shape_.heads / shape_.kv_heads / shape_.packed_heads; }
   int64_t lines() const { return ceil_div(shape_.q_len, shape_.q_block); }
   int64_t line_rows() const { return std::min(shape_.q_block, shape_.q_len) * shape_.packed_heads; }
@@ -65,6 +82,7 @@ class Tiling {
 
   const Shape shape_;
   int rows_ = kTileRows;
+  std::unique_ptr<std::atomic<Coverage>[]> coverages_;
 };
 
 template <class Visit>
@@ -99,15 +117,63 @@ void walk_list(const List& list, const Shape& shape, const Tile& tile, bool part
   }
 }
 
+// What the mask's bounds prove of the rectangle around the tile and the chunk.
+template <class Call>
+Coverage proven_coverage(const Call& call, const Tile& tile, const Chunk& chunk) {
+  const int heads = decltype(Call::mask_mod)::kUsesHead ? int(std::min<int64_t>(tile.rows, call.shape.packed_heads)) : 1;
+  bool any = false, all = true;
+  for (int row = 0; row < heads; ++row) {
+    const auto [may_keep_any, keeps_all] = call.bounds.of(
+        tile.b, tile.heads[row], tile.positions[0], tile.positions[tile.rows - 1], chunk.base + chunk.span.begin,
+        chunk.base + chunk.span.end - 1);
+    any |= may_keep_any, all &= keeps_all;
+  }
+  return all ? Coverage::kFull : any ? Coverage::kUnknown : Coverage::kEmpty;
+}
+
 template <class Call, class Visit>
 void for_each_chunk(const Call& call, const Tile& tile, Status& status, const Visit& visit) {
   if constexpr (Call::kHasLists) {
     if (call.full.counts.data) walk_list(call.full, call.shape, tile, false, status, visit);
     walk_list(call.partial, call.shape, tile, true, status, visit);
+  } else if constexpr (decltype(Call::mask_mod)::kPresent) {
+    cut_into_chunks(0, call.shape.kv_len, true, [&](const Chunk& chunk) {
+      const Coverage coverage = proven_coverage(call, tile, chunk);
+      if (coverage != Coverage::kEmpty) visit(Chunk{chunk.base, chunk.span, coverage != Coverage::kFull});
+    });
   } else {
-    cut_into_chunks(0, call.shape.kv_len, true, visit);
+    cut_into_chunks(0, call.shape.kv_len, false, visit);
   }
 }
+
+// A tile and its chunks. A thread keeps the one that it works on, and the one that it will probably get next.
+struct Job {
+  int64_t index = -1;
+  Tile tile;
+  std::vector<Chunk> chunks;
+};
+
+struct Jobs {
+  Job current, next;
+
+  // `next_index` may be past the last tile.
+  template <class Call>
+  C10_NOINLINE void advance(const Call& call, const Tiling& tiling, int64_t index, int64_t next_index, Status& status) {
+    std::swap(current, next);
+    for (const auto& [job, wanted] : {std::pair(&current, index), std::pair(&next, next_index)}) {
+      if (std::exchange(job->index, wanted) == wanted) continue;
+      job->chunks.clear();
+      job->tile.rows = 0;
+      if (wanted < tiling.count()) job->tile = tiling.tile(wanted);
+      if (job->tile.rows == 0) continue;
+      try {
+        for_each_chunk(call, job->tile, status, [&chunks = job->chunks](const Chunk& chunk) { chunks.push_back(chunk); });
+      } catch (const std::bad_alloc&) {
+        status = kOutOfMemory;
+      }
+    }
+  }
+};
 
 }  // namespace
 }  // namespace flexind::cpu
