@@ -36,8 +36,8 @@ class Rows(NamedTuple):
 class RowSource(NamedTuple):
     """How the key kernel reads a field of `Rows`. Through pointers, every warp copies its own."""
 
-    view: Value
-    tensor_map: Value
+    numbers: Value
+    is_tensor_map: Value
 
 
 class KeyGradients(NamedTuple):
@@ -120,10 +120,10 @@ def backward_query(inputs, saved, grad_out, rows, grad_query, scoring, score_gra
 
 @triton.jit
 def _across(source, queries):
-    if source.view is None:
-        numbers = source.tensor_map.load([queries.b, queries.h, queries.start]).reshape(queries.index.shape[0])
+    if source.is_tensor_map:
+        numbers = source.numbers.load([queries.b, queries.h, queries.start]).reshape(queries.index.shape[0])
     else:
-        numbers = tl.load(tiles.addresses(source.view, queries), queries.live, other=0.0)
+        numbers = tl.load(tiles.addresses(source.numbers, queries), queries.live, other=0.0)
     return numbers[None, :]
 
 

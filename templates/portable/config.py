@@ -142,12 +142,12 @@ def _warp_groups(shape: Shape, kind: Pass, words: int) -> Tiling:
     if kind is Pass.GRAD_KEY_VALUE:
         if words > 256 or (words > 128 and shape.keeps_scores):
             return Tiling(64, 32, 4, 3)
-        if words <= 128 and not shape.keeps_scores:
+        if words <= 128 and shape.itemsize == 2 and not shape.keeps_scores:
             return Tiling(64, 64, 4, 3, vendor_options=(("maxnreg", 168),))
         return Tiling(64, 64, 4, 2 if words > 192 else 3)
     if words > 128 or shape.qk_dim > 128:
         return Tiling(128, 32 if kind is not Pass.OUT and shape.qk_dim + shape.v_dim > 320 else 64, 8, 3)
-    if shape.light and words <= (96 if kind is Pass.OUT else 64):
+    if shape.light and shape.itemsize == 2 and words <= (96 if kind is Pass.OUT else 64):
         return Tiling(128, 128 if kind is Pass.OUT and words <= 64 else 64, 8, 3, vendor_options=two_programs)
     if kind is Pass.OUT and shape.light and shape.q_block is None:
         return Tiling(128, 128, 8, 3)
@@ -206,6 +206,9 @@ def shared_bytes(device: Device, shape: Shape, kind: Pass, tiling: Tiling) -> in
         buffers = max(buffers - 1, 1)
     elif device.vendor is Vendor.NVIDIA and device.arch != "sm_90" and kind is not Pass.OUT:
         weights += scores * shape.itemsize * 2
+    if device.vendor is Vendor.NVIDIA and device.arch != "sm_90" and shape.itemsize == 4 and shape.tensor_cores:
+        # tf32 tiles are copied to be transposed.
+        buffers += 2 if device.arch in _READS_SHARED else 1
     stepped = buffers * tiling.stepped * (row + (0 if kind.holds_queries else 8))
     if device.vendor is not Vendor.NVIDIA:
         # The held tiles pass through to registers before the loop.

@@ -133,9 +133,9 @@ def _query_launch(call: Backward, tiling: Tiling, rows: Rows, score_grad: Mod | 
 
 def _row_source(problem: Problem, tensor: Tensor, tiling: Tiling, queries: Axis) -> RowSource:
     if tiling.access != "tensor_maps" or queries.gathered or queries.tile < 32:
-        return RowSource(view(tensor, problem.sizes), None)
+        return RowSource(view(tensor, problem.sizes), False)
     unpadded = replace(tensor, sizes=(*tensor.sizes[:2], problem.q_len))
-    return RowSource(None, Descriptor(unpadded, (1, 1, queries.tile)))
+    return RowSource(Descriptor(unpadded, (1, 1, queries.tile)), True)
 
 
 def _key_steps(call: Backward, tiling: Tiling, rows: Rows, kind: Pass) -> Steps:

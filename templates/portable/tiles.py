@@ -12,7 +12,7 @@ from flexind.templates.entry import Value
 
 
 class Matrix(NamedTuple):
-    """Triton 3.6 cannot apply `is None` to a record that holds a string, as this one does."""
+    """Triton 3.6 cannot apply `is None` to a record that holds a string or None."""
 
     base: Value
     strides: Value
