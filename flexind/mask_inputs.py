@@ -49,7 +49,8 @@ class MaskInput:
         return tuple(tensors)
 
     def dynamic_shapes(self) -> tuple[tuple[Dim, ...], ...]:
-        return tuple((Dim.AUTO,) * tensor.dim() for tensor in self.tensors())
+        shapes = (tensor.shape for tensor in self.examples(dynamic=True))
+        return tuple(tuple(Dim.AUTO if size > 1 else Dim.STATIC for size in shape) for shape in shapes)
 
     @contextlib.contextmanager
     def rebuilt(self, tensors: Sequence[torch.Tensor]) -> Iterator[BlockMask]:

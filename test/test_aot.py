@@ -111,7 +111,7 @@ def test_five_sizes_in_a_process_without_flexind(package, run_python, tmp_path):
     inputs = [qkv(batch, length, device) for batch, length in ((1, 2), (2, 17), (8, 128), (3, 300), (1, 2048))]
     strided = tuple(torch.randn(2, 40, 2, 65, device=device).transpose(1, 2)[..., 1:] for _ in range(3))
     torch.save([(case, expected(device, case)) for case in [*inputs, strided]], tmp_path / "cases.pt")
-    growth = int(run_python(SERVE, path, tmp_path / "cases.pt", TOLERANCE[device]))
+    growth = int(run_python(SERVE, path, tmp_path / "cases.pt", TOLERANCE[device], OMP_WAIT_POLICY="passive"))
     assert growth < 200_000, "one leaked output, the smallest, would be 272 bytes and a handle each call"
 
 
