@@ -149,8 +149,8 @@ def _warp_groups(shape: Shape, kind: Pass, words: int) -> Tiling:
         return Tiling(128, 32 if kind is not Pass.OUT and shape.qk_dim + shape.v_dim > 320 else 64, 8, 3)
     if shape.light and shape.itemsize == 2 and words <= (96 if kind is Pass.OUT else 64):
         return Tiling(128, 128 if kind is Pass.OUT and words <= 64 else 64, 8, 3, vendor_options=two_programs)
-    if kind is Pass.OUT and shape.light and shape.q_block is None:
-        return Tiling(128, 128, 8, 3)
+    if kind is Pass.OUT and shape.light and shape.itemsize == 2 and shape.q_block is None:
+        return Tiling(128, 64, 4, 2)
     return Tiling(128, 64, 8, 3) if kind is Pass.GRAD_QUERY and words > 96 else Tiling(64, 64, 4, 3)
 
 
@@ -208,7 +208,7 @@ def shared_bytes(device: Device, shape: Shape, kind: Pass, tiling: Tiling) -> in
         weights += scores * shape.itemsize * 2
     if device.vendor is Vendor.NVIDIA and device.arch != "sm_90" and shape.itemsize == 4 and shape.tensor_cores:
         # tf32 tiles are copied to be transposed.
-        buffers += 2 if device.arch in _READS_SHARED else 1
+        buffers += (3 if device.arch in _READS_SHARED else 1) if tiling.stages > 1 else 0
     stepped = buffers * tiling.stepped * (row + (0 if kind.holds_queries else 8))
     if device.vendor is not Vendor.NVIDIA:
         # The held tiles pass through to registers before the loop.
