@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -9,12 +10,17 @@ import torch
 from flexind.lowerings.device import describe_device
 from flexind.lowerings.options import Options
 from flexind.lowerings.report import Slower
-from flexind.templates.device import Vendor
+from flexind.lowerings.sizes import typical
+from flexind.templates.device import Device, Vendor
 from flexind.templates.problem import Unsupported
 from flexind.templates.select import is_hopper
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _LARGEST_HEAD_DIM = 512
+_HOPPER_HEAD_DIM = 256
+_HOPPER_TRAINED_DIMS = 320
+_WORTH_PLANNING = 4 * 10**9
+
 FEW_QUERIES = 64
 
 
@@ -23,13 +29,16 @@ class Candidate:
     """What the choice depends on. The tensors are the traced values."""
 
     query: torch.Tensor
+    key: torch.Tensor
     value: torch.Tensor
-    queries: int
-    """Typically, in one sequence."""
     masked: bool = False
+    """By a tensor, which lets us skip work that PyTorch's kernels do."""
+    trains: bool = False
     dropout: float = 0.0
     fused: bool = True
     """Whether PyTorch has a fused kernel for it."""
+    max_q: int | None = None
+    """The typical length of the longest sequence, when the query packs several."""
 
 
 def check(call: Candidate, options: Options) -> None:
@@ -45,7 +54,19 @@ def check(call: Candidate, options: Options) -> None:
         return
     if options.sdpa == "fallback":
         raise Slower('flexind.sdpa is "fallback"')
-    if options.template != "auto" or device.vendor is Vendor.CPU or not call.fused or call.queries <= FEW_QUERIES:
+    if options.template == "auto" and not options.batch_invariant and call.fused and device.vendor is not Vendor.CPU:
+        _check_faster(call, device)
+
+
+def _check_faster(call: Candidate, device: Device) -> None:
+    queries = typical(call.query.shape[-2]) if call.max_q is None else call.max_q
+    if queries <= FEW_QUERIES and not call.trains:
         return
     if not (is_hopper(device) and call.query.dtype.itemsize == 2):
         raise Slower(f"PyTorch's kernel is tuned for {call.query.dtype} on {device.arch}, and ours is not")
+    dims = [typical(tensor.shape[-1]) for tensor in (call.query, call.value)]
+    if max(dims) > _HOPPER_HEAD_DIM or (call.trains and sum(dims) > _HOPPER_TRAINED_DIMS):
+        raise Slower(f"head dims of {dims[0]} and {dims[1]} are too wide for the Hopper template")
+    products = math.prod(map(typical, call.query.shape)) * typical(call.key.shape[-2])
+    if not (call.masked or call.trains) and products < _WORTH_PLANNING:
+        raise Slower("the call is too short to repay the launch that plans its work")

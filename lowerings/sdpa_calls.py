@@ -20,7 +20,6 @@ from flexind.lowerings import choice, compat, report
 from flexind.lowerings.operands import by_name
 from flexind.lowerings.options import Options
 from flexind.lowerings.sdpa_operator import sdpa
-from flexind.lowerings.sizes import typical
 from flexind.templates.problem import Unsupported
 
 _SDPA = torch.ops.aten.scaled_dot_product_attention
@@ -94,8 +93,7 @@ def _dispatch(
         try:
             if is_traceable_wrapper_subclass(query):
                 raise Unsupported(f"PyTorch has no fused operator for this call on a {type(query).__name__}")
-            candidate = choice.Candidate(query, value, typical(query.shape[-2]), dropout=dropout_p, fused=False)
-            choice.check(candidate, options)
+            choice.check(choice.Candidate(query, key, value, dropout=dropout_p, fused=False), options)
             return _attend(*arguments[:4], "upper_left" if is_causal else None, scale, enable_gqa)
         except Unsupported as reason:
             if get_proxy_mode() is not None:  # AOTAutograd also runs the graph once without tracing it.

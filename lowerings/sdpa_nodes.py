@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
@@ -20,7 +20,6 @@ from flexind.lowerings import choice, report
 from flexind.lowerings.operands import dim_order, named_arguments
 from flexind.lowerings.options import Options
 from flexind.lowerings.sdpa_operator import LOG2_E, sdpa, sdpa_backward
-from flexind.lowerings.sizes import typical
 from flexind.templates.problem import Unsupported
 
 aten = torch.ops.aten
@@ -36,6 +35,8 @@ FORWARDS = {getattr(aten, f"_scaled_dot_product_{kind}").default for kind in _KI
 _BACKWARDS = {getattr(aten, f"_scaled_dot_product_{kind}_backward").default for kind in _KINDS}
 # FlashAttention aligns its causal mask to the last key. SDPA itself sends it only square ones.
 _LOWER_RIGHT = {aten._scaled_dot_product_flash_attention, aten._scaled_dot_product_flash_attention_backward}
+# What SDPA in torch 2.11 turns False into for cuDNN, instead of -inf.
+_CUDNN_HIDDEN = -65504.0
 _ALIASES = (aten.alias.default, aten.detach.default)
 
 
@@ -63,18 +64,30 @@ class _Call:
         return corner if self.arguments["is_causal"] else None, self.arguments["scale"]
 
     @property
+    def trains(self) -> bool:
+        readers = (user for _, output in self.outputs for user in _readers(output))
+        return any(node.target in _BACKWARDS for node in (self.node, *readers))
+
+    @property
     def outputs(self) -> Iterator[tuple[int, fx.Node]]:
         return ((user.args[1], user) for user in list(self.node.users) if user.users)
 
 
+class _Saved(NamedTuple):
+    """What a rewritten forward leaves for its backward, under the node of its natural log-sum-exp."""
+
+    lse_log2: fx.Node
+    mask: fx.Node | None
+
+
 def rewrite(graph: fx.Graph, options: Options) -> None:
     calls = [_Call(node) for node in graph.nodes if node.target in FORWARDS | _BACKWARDS]
-    lse_log2: dict[fx.Node, fx.Node] = {}
+    forwards: dict[fx.Node, _Saved] = {}
     replaced = []
     for call in calls:
         try:
             _check(call, options)
-            (_rewrite_forward if call.node.target in FORWARDS else _rewrite_backward)(call, lse_log2)
+            (_rewrite_forward if call.node.target in FORWARDS else _rewrite_backward)(call, forwards)
             replaced.append(call.node)
         except Unsupported as reason:
             report.declined(report.Site.of(call.node), reason, options)
@@ -90,14 +103,15 @@ def _erase(node: fx.Node) -> None:
 
 
 def _check(call: _Call, options: Options) -> None:
-    query, _, value = map(_value, call.inputs)
     if isinstance(call.arguments["scale"], fx.Node):
         raise Unsupported("its scale is computed from sizes")
     masked, dropout = call.given_mask is not None, call.arguments["dropout_p"]
-    choice.check(choice.Candidate(query, value, typical(query.shape[2]), masked, dropout), options)
+    choice.check(
+        choice.Candidate(*map(_value, call.inputs), masked=masked, trains=call.trains, dropout=dropout), options
+    )
 
 
-def _rewrite_forward(call: _Call, lse_log2: dict[fx.Node, fx.Node]) -> None:
+def _rewrite_forward(call: _Call, forwards: dict[fx.Node, _Saved]) -> None:
     outputs = list(call.outputs)
     read = {index for index, node in outputs if any(user.target not in _BACKWARDS for user in _readers(node))}
     if read - {0, 1}:
@@ -106,26 +120,28 @@ def _rewrite_forward(call: _Call, lse_log2: dict[fx.Node, fx.Node]) -> None:
     if 1 in read and traced_lse.dtype != torch.float32:
         raise Unsupported(f"the graph reads its log-sum-exp in {traced_lse.dtype}")
     query, key, value = call.inputs
-    if all(user.target not in _BACKWARDS for _, node in outputs for user in _readers(node)):
+    if not call.trains:
         key, value = _unrepeated(key, value)
 
     def ours(*tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
         out, statistics, lse = sdpa(*tensors, *call.settings, dim_order(traced_out))
         return out, _shaped_like(lse, traced_lse) if 1 in read else lse, statistics
 
-    results = _splice(call.node, ours, query, key, value, _plain_mask(call.given_mask))
-    lse_log2[results[1]] = results[2]
+    mask = _plain_mask(call.given_mask, call.node)
+    results = _splice(call.node, ours, query, key, value, mask)
+    forwards[results[1]] = _Saved(results[2], mask)
     for index, node in outputs:
         if index < 2:
             node.replace_all_uses_with(results[index])
 
 
-def _rewrite_backward(call: _Call, lse_log2: dict[fx.Node, fx.Node]) -> None:
+def _rewrite_backward(call: _Call, forwards: dict[fx.Node, _Saved]) -> None:
     outputs = list(call.outputs)
     mask_grad = any(index == 3 for index, _ in outputs)
-    mask = call.given_mask if mask_grad else _plain_mask(call.given_mask)
     lse = _unaliased(call.arguments["logsumexp"])
-    is_ours = lse in lse_log2
+    is_ours = lse in forwards
+    lse, mask = forwards[lse] if is_ours else (lse, _plain_mask(call.given_mask, call.node))
+    mask = call.given_mask if mask_grad else mask
     if not is_ours and mask is not None and _value(mask).dtype != torch.bool:
         raise Unsupported("it has an additive mask, and its forward did not run on a flexind kernel")
     orders = [axis for grad in _value(call.node)[:3] for axis in dim_order(grad)]
@@ -136,7 +152,7 @@ def _rewrite_backward(call: _Call, lse_log2: dict[fx.Node, fx.Node]) -> None:
             statistics = statistics.flatten(2)[..., : out.shape[2]].float() * LOG2_E
         return sdpa_backward(*inputs, *call.settings, orders, out, statistics, grad_out, mask_grad)
 
-    saved = (call.arguments["out"], lse_log2.get(lse, lse), call.node.args[0])
+    saved = (call.arguments["out"], lse, call.node.args[0])
     results = _splice(call.node, ours, *call.inputs, mask, *saved)
     for index, node in outputs:
         node.replace_all_uses_with(results[index])
@@ -180,20 +196,28 @@ def _unaliased(node: fx.Node) -> fx.Node:
     return _unaliased(node.args[0]) if node.target in _ALIASES else node
 
 
-def _plain_mask(mask: fx.Node | None) -> fx.Node | None:
+def _plain_mask(mask: fx.Node | None, attention: fx.Node) -> fx.Node | None:
     """The mask as the user gave it, before SDPA made it additive, padded its rows and expanded it."""
     if mask is None:
         return None
     if mask.target in (*_ALIASES, aten.expand.default):
-        return _plain_mask(mask.args[0])
+        return _plain_mask(mask.args[0], attention)
     if mask.target is aten.slice.Tensor and (padded := mask.args[0]).target is aten.constant_pad_nd.default:
         source, padding = padded.args[:2]
         undone = len(padding) == 2 and padding[0] == 0 and _same_shape(mask, source)
         if undone and mask.args[2] == 0 and mask.args[4:] in ((), (1,)):
-            return _plain_mask(source)
-    if mask.target is aten.where.self and list(map(_fill, mask.args[1:])) == [0, -math.inf]:
-        return _plain_mask(mask.args[0])
+            return _plain_mask(source, attention)
+    if mask.target is aten.where.self:
+        kept, hidden = map(_fill, mask.args[1:])
+        if kept == 0 and (hidden == -math.inf or (hidden == _CUDNN_HIDDEN and _same_call(mask, attention))):
+            return _plain_mask(mask.args[0], attention)
     return mask
+
+
+def _same_call(one: fx.Node, other: fx.Node) -> bool:
+    """Whether both were traced from one call of the user's."""
+    sources = [[source.name for source in node.meta.get("from_node", ())] for node in (one, other)]
+    return sources[0] == sources[1] != []
 
 
 def _fill(node: fx.Node) -> float | None:

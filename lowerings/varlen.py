@@ -100,8 +100,9 @@ def backward(options: Options, arguments: dict[str, Any]) -> tuple:
 def _start(call: _Call, options: Options, lse_rank: int) -> Operands:
     operands = Operands(call.query.get_device())
     traced = named_arguments(V.graph.current_node)
+    inputs = (traced[name].meta["val"] for name in ("query", "key", "value"))
     queries = operands.sizes.hint(call.max_q)
-    choice.check(choice.Candidate(traced["query"].meta["val"], traced["value"].meta["val"], queries), options)
+    choice.check(choice.Candidate(*inputs, masked=True, trains=not V.graph.is_inference, max_q=queries), options)
     if lse_rank != 2:
         raise Unsupported("this build of torch pads varlen_attn's log-sum-exp to the longest sequence")
     _check_layout(operands, call)

@@ -88,6 +88,7 @@ def _fresh_state():
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the exhaustive sweeps")
     parser.addoption("--draws", type=int, default=4, help="how many problems the property test draws for each target")
+    parser.addoption("--layers", type=int, default=2, help="how many layers of a pretrained model to keep; 0 keeps all")
 
 
 def pytest_configure(config):

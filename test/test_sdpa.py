@@ -117,7 +117,8 @@ def test_each_of_a_gpus_operators(backend):
 
     target = TARGETS[-1]
     keep = torch.rand(2, 1, 203, 203, device=target.device) < 0.5
-    inputs = (*target.qkv(203, batch=2, requires_grad=True), keep, target.randn(2, 203, 203, requires_grad=True))
+    keep[0, :, 7] = False
+    inputs = (*target.qkv(203, batch=2, requires_grad=True), keep, target.randn(1, 2, 203, 203, requires_grad=True))
     with sdpa_kernel(getattr(SDPBackend, backend)):
         check(target, attend, *inputs)
 
