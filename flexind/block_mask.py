@@ -23,7 +23,7 @@ MaskMod = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor], tor
 Shape = tuple[int, int, int, int]
 
 # Up to this many scores, evaluating them all takes a small part of the seconds that a compilation would.
-_DIRECT_SCORES = {"cpu": 2**28, "gpu": 2**24}
+_DIRECT_SCORES = {"cpu": 2**28, "gpu": 2**22}
 _PIECE_SCORES = {"cpu": 2**20, "gpu": 2**22}
 # Every mask of a program passes through one compiled function, for which Dynamo would allow eight.
 _COMPILED_MASKS = 256

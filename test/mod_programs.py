@@ -42,7 +42,7 @@ def named(tensors, prefix="capture"):
 
 
 def describe(name, tensor):
-    return Tensor(name, tensor.dtype, tuple(tensor.shape), tensor.stride())
+    return Tensor(name, tensor.dtype, tuple(tensor.shape), tensor.stride(), aligned=False)
 
 
 def _trace(function, *arguments):
@@ -94,7 +94,7 @@ def eager(function, captures=(), score=None, shape=SHAPE):
         return mapped(*scores, *map(torch.arange, shape), *captures).expand(shape)
 
 
-def evaluate(nodes, arguments, captures=()):
+def evaluate(nodes, arguments, captures=(), sizes=None):
     """The nodes' values, by the primitives' definitions. What they demand of their operands is asserted."""
     values, tensors = {}, named(captures)
     for node in in_order(nodes):
@@ -103,6 +103,8 @@ def evaluate(nodes, arguments, captures=()):
             value = arguments[node.value].to(node.dtype)
         elif node.op == "constant":
             value = torch.tensor(node.value, dtype=node.dtype)
+        elif node.op == "size":
+            value = torch.tensor(int(node.value.xreplace(sizes)), dtype=node.dtype)
         elif node.op == "load":
             assert all((index >= 0).all() for index in operands)
             value = tensors[node.value.name][tuple(operands)]

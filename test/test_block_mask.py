@@ -4,7 +4,7 @@ import inspect
 
 import pytest
 import torch
-from conftest import CPU
+from conftest import CPU, TRITON
 from oracle import check_attention
 from torch.nn.attention.flex_attention import BlockMask, and_masks, create_block_mask, flex_attention
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -98,18 +98,19 @@ def test_eager_holds_no_dense_mask():
     assert largest.numel <= 2**20
 
 
-def test_built_in_a_graph_that_trains(target):
+def test_built_in_a_graph_that_trains():
     def attend(q, k, v, starts):
         ids = starts.cumsum(0)
         mask = flexind.create_block_mask(lambda b, h, i, j: ids[i] == ids[j], None, None, 200, 200, q.device)
         return flex_attention(q, k, v, block_mask=mask)
 
-    q, k, v = target.qkv(200, heads=1, requires_grad=True)
-    starts = (torch.arange(200, device=target.device) % 140 == 0).long()
+    q, k, v = TRITON.qkv(200, heads=1, requires_grad=True)
+    starts = (torch.arange(200, device=TRITON.device) % 140 == 0).long()
     ids = starts.cumsum(0)
-    check_attention(target.compile(attend)(q, k, v, starts), q, k, v, mask_mod=lambda b, h, i, j: ids[i] == ids[j])
+    check_attention(TRITON.compile(attend)(q, k, v, starts), q, k, v, mask_mod=lambda b, h, i, j: ids[i] == ids[j])
 
 
+@pytest.mark.slow
 def test_one_package_is_right_from_2_to_2048(native, tmp_path):
     class Model(torch.nn.Module):
         def forward(self, q, k, v):

@@ -19,7 +19,7 @@ def test_a_proven_index_is_neither_wrapped_nor_checked_nor_wide():
         """\
 t0 = q - kv
 t1 = t0 + 2048
-t2 = tl.load(captures[0].base + h * captures[0].strides[0] + t1)
+t2 = tl.load(captures[0].base + h * tl.cast(captures[0].strides[0], tl.int64) + t1)
 t3 = score + t2
 return (t3, tl.cast(False, tl.int1),)
 """,
@@ -102,6 +102,29 @@ def on_a_tile(mod, data):
     grad, fault = mod.function(score, gl.program_id(0), gl.program_id(1), q, kv, score + 1, q >= kv, mod.captures)
     gl.store(data + q * 16 + kv, grad, ~fault)
 """
+
+
+BLOCK_LISTS = """
+import torch
+from mod_programs import domain, translate
+
+from flexind.fallbacks import cross_compile
+from flexind.templates.block_mask import gpu
+from flexind.templates.block_mask.request import Request, Side
+from flexind.templates.device import Device, Vendor
+
+shape, side = (1, 1, 256, 256), Side(256, 128, 2, 2)
+mask = translate("mask", lambda b, h, q, kv, ids: (ids[q] == ids[kv]) & (q >= kv), [torch.arange(200)], shape)
+for launch in gpu.recipe(Request("lists", domain(shape), mask, side, side)).launches:
+    for device in (Device(Vendor.NVIDIA, "sm_80"), Device(Vendor.AMD, "gfx942", wave_size=64)):
+        print(cross_compile(launch, device).name)
+"""
+
+
+def test_the_kernels_of_block_lists_compile(run_python):
+    assert set(run_python(BLOCK_LISTS).split()) == {
+        f"flexind_mask_{name}" for name in ("summarise", "classify", "list_blocks")
+    }
 
 
 def test_a_mod_compiles_for_amd_and_inside_gluon(run_python, tmp_path):

@@ -168,6 +168,11 @@ def _index_put(step: Step, x: Array, indices: Sequence[Array | None], values: Ar
     return _added(step, x, values, _indexer(step, step.shape, indices))
 
 
+def _masked_index_put(step: Step, x: Array, mask: Array, indices: Sequence[Array | None], values: Array) -> Array:
+    masked = Array.of(values.shape, lambda index: where(mask.broadcast_at(index), values.at(index), 0))
+    return _index_put(step, x, indices, masked, accumulate=True)
+
+
 def _zeros_only(x: Array) -> None:
     if x.entries != ():
         raise Unsupported("it writes to a tensor")
@@ -255,6 +260,7 @@ STRUCTURE: dict[str, Callable[..., Any]] = {
     "gather": _gather,
     "embedding": lambda step, table, rows, *_: _index(step, table, [rows]),
     "flex_lib::zeros_and_scatter": _zeros_and_scatter,
+    "_unsafe_masked_index_put_accumulate": _masked_index_put,
     "select_scatter": _select_scatter,
     "slice_scatter": _slice_scatter,
     "full": lambda step, shape, value, **_: _filled(step, value),

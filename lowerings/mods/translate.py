@@ -15,7 +15,7 @@ import torch
 from torch import fx
 from torch.utils._python_dispatch import _disable_current_modes
 
-from flexind.lowerings.mods.arrays import UNROLL_LIMIT, Array, Index, Scope, Shape, position, same
+from flexind.lowerings.mods.arrays import UNROLL_LIMIT, Array, Index, Scope, Shape
 from flexind.lowerings.mods.pointwise import ALIASES, ARITHMETIC, PREDICATES
 from flexind.lowerings.mods.structure import STRUCTURE, Step
 from flexind.templates.mods.build import Term, constant, convert, promote, where, working_dtype
@@ -70,8 +70,12 @@ class Translator:
     def call(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
         with self.blaming(node):
             result = self.compute(node, args, kwargs)
-        # Elements are built when a later operation asks for them, and may fail only then.
-        return replace(result, at=self.blaming(node)(result.at)) if isinstance(result, Array) else result
+            if not isinstance(result, Array):
+                return result
+            if not result.shape:
+                result.at(())  # Built in the graph's order, a long chain of scalars needs no deep recursion.
+        # Other elements are built when a later operation asks for them, and may fail only then.
+        return replace(result, at=self.blaming(node)(result.at))
 
     def compute(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
         if node.target is operator.getitem:
@@ -178,14 +182,14 @@ def _literal(tensor: Any) -> Array:
     if not isinstance(tensor, torch.Tensor) or tensor.numel() > UNROLL_LIMIT:
         raise Unsupported("it is neither a capture nor a small constant tensor")
     with _disable_current_modes():
-        places = torch.ones(tensor.shape, device="cpu").nonzero().tolist()
-        numbers = tensor.flatten().tolist()
-    dtype = working_dtype(tensor.dtype)
+        numbers = tensor.tolist()
 
-    def at(index: Index) -> Term:
-        result = constant(0, dtype)
-        for place, number in zip(places, numbers, strict=True):
-            result = where(same(index, tuple(map(position, place))), constant(number, dtype), result)
-        return result
+    def pick(items: Any, index: Index, first: int = 0) -> Term:
+        if not index or not items:
+            return constant(0 if index else items, working_dtype(tensor.dtype))
+        if len(items) == 1:
+            return pick(items[0], index[1:])
+        half = len(items) // 2
+        return where(index[0] < first + half, pick(items[:half], index, first), pick(items[half:], index, first + half))
 
-    return Array.of(tuple(tensor.shape), at)
+    return Array.of(tuple(tensor.shape), lambda index: pick(numbers, index))

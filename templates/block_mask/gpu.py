@@ -11,12 +11,13 @@ from flexind.templates.block_mask import kernels
 from flexind.templates.block_mask.request import Request, Side
 from flexind.templates.entry import triton_launch
 from flexind.templates.launch import Launch, Pointer, Recipe, Scalar
+from flexind.templates.mods.program import Mod, in_order
 from flexind.templates.mods.triton import bind
 from flexind.templates.tensor import Size, ceil_div
 from flexind.templates.triton_compat import mend_interpreter
 
 _QUERY_TILE, _KEY_TILE = 32, 128
-_CLASSIFIED_AT_ONCE, _LISTED_AT_ONCE = 32, 256
+_LISTED_AT_ONCE = 256
 
 
 def recipe(request: Request, *, shared: bool = False) -> Recipe:
@@ -44,15 +45,22 @@ def recipe(request: Request, *, shared: bool = False) -> Recipe:
         launch("summarise", sets * blocks, tree, num_warps=1)
 
     mods = {"mask": bind(request.mask, sizes, "mask"), "verdict": bind(verdict, sizes, "mask")}
-    tree = {**mods, **axes, "heads": Scalar(heads), "kinds": Pointer(request.kinds, True), "width": _CLASSIFIED_AT_ONCE}
-    programs = rows * ceil_div(request.keys.blocks, _CLASSIFIED_AT_ONCE)
-    launch("classify", programs, tree, num_warps=2, debug=request.mask.fault is not None, sanitize_overflow=False)
+    width = _blocks_per_program(request.mask)
+    tree = {**mods, **axes, "heads": Scalar(heads), "kinds": Pointer(request.kinds, writes=True), "width": width}
+    programs = rows * ceil_div(request.keys.blocks, width)
+    launch("classify", programs, tree, num_warps=4, debug=request.mask.fault is not None, sanitize_overflow=False)
 
     outputs = tuple(Pointer(tensor, writes=True) for tensor in request.outputs)
     lists = {"by_query": outputs[:4], "by_key": outputs[4:]}
     tree = {"kinds": Pointer(request.kinds), **axes, **lists, "rows": Scalar(rows), "width": _LISTED_AT_ONCE}
     launch("list_blocks", rows + columns * int(request.transposed), tree, num_warps=2)
     return Recipe("portable", None, tuple(launches), (request.kinds, *(each.values for each in summaries)))
+
+
+def _blocks_per_program(mask: Mod) -> int:
+    """Bounds decide most blocks at next to no cost, but none of a mask that is loaded score by score."""
+    dense = any(node.op == "load" and node.depends_on >= {"q", "kv"} for node in in_order(mask.roots))
+    return 1 if dense else 32
 
 
 def _axis(side: Side, largest_tile: int) -> kernels.Axis:

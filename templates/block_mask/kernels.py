@@ -25,7 +25,7 @@ class Summary(NamedTuple):
     axis: Value
     term: Value
     greatest: Value
-    values: Value
+    extremes: Value
 
 
 @triton.jit
@@ -50,7 +50,7 @@ def _summarise(summary, which, heads, block):
         for start in range(summary.axis.tile, summary.axis.block, summary.axis.tile):
             other = _extreme(summary, which // heads, which % heads, block, start)
             extreme = tl.maximum(extreme, other) if summary.greatest else tl.minimum(extreme, other)
-        tl.store(summary.values + which.to(tl.int64) * summary.axis.blocks + block, extreme)
+        tl.store(summary.extremes + which.to(tl.int64) * summary.axis.blocks + block, extreme)
 
 
 @triton.jit

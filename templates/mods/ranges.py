@@ -29,6 +29,7 @@ _MONOTONIC: dict[str, Callable[[int, int], int]] = {
     "shl": lambda value, count: value << min(max(count, 0), 63),
     "shr": lambda value, count: value >> min(max(count, 0), 63),
 }
+_CHOICES = {"minimum", "maximum", "where"}
 # The low bits of their results depend on the low bits of their operands alone.
 _MODULAR = {"add", "sub", "mul", "and", "or", "xor", "where"}
 
@@ -74,6 +75,7 @@ class Ranges:
         self.domain = domain
         self._exact: dict[Node, Range] = {}
         self._symbolic: dict[tuple[Node, bool], sympy.Expr] = {}
+        self._ordered: dict[tuple[Node, Node, int], bool] = {}
 
     def of(self, node: Node) -> Range:
         return Range.of(node.dtype) if self.wraps(node) else self._exact[node]
@@ -89,10 +91,17 @@ class Ranges:
 
     def at_most(self, left: Node, right: Node, gap: int = 0) -> bool:
         """Whether `left + gap <= right` is proven."""
+        if (left, right, gap) not in self._ordered:
+            self._ordered[left, right, gap] = self._prove_at_most(left, right, gap)
+        return self._ordered[left, right, gap]
+
+    def _prove_at_most(self, left: Node, right: Node, gap: int) -> bool:
         if self.of(left).high + gap <= self.of(right).low:
             return True
-        if left.op in ("minimum", "maximum"):
-            return (any if left.op == "minimum" else all)(self.at_most(arg, right, gap) for arg in left.args)
+        if left.op in _CHOICES:
+            return (any if left.op == "minimum" else all)(self.at_most(arg, right, gap) for arg in left.args[-2:])
+        if right.op in _CHOICES:
+            return (any if right.op == "maximum" else all)(self.at_most(left, arg, gap) for arg in right.args[-2:])
         slack = self._bound(right, upper=False) - self._bound(left, upper=True) - int(gap)
         return bool(slack >= 0) if slack.is_number else self.domain.sizes.known(slack >= 0)
 

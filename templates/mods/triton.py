@@ -131,13 +131,14 @@ class _Printer:
         terms = [f"{name}.base"]
         for axis in sorted(range(len(indices)), key=lambda axis: len(indices[axis].depends_on & {"q", "kv"})):
             if strided.strides[axis] != 0:
-                step = "" if strided.strides[axis] == 1 else f" * {name}.strides[{axis}]"
+                step = "" if strided.strides[axis] == 1 else f" * tl.cast({name}.strides[{axis}], tl.int64)"
                 terms.append(self.typed(indices[axis]) + step)
         return " + ".join(terms)
 
     def expression(self, node: Node) -> str:
         if node.op == "size":
-            return self.capture(Scalar(node.value, node.dtype))
+            # The interpreter types a parameter by its value, and not as it is declared. So it does a stride.
+            return f"tl.cast({self.capture(Scalar(node.value, node.dtype))}, {_type(node.dtype)})"
         if node.op == "load":
             return f"tl.load({self.address(node.value, node.args)})"
         operands = [self.typed(arg) for arg in node.args]

@@ -1,0 +1,60 @@
+"""What mods capture, and what is said of those that we cannot compile, through the backend."""
+
+import pytest
+import torch
+from conftest import CPU
+from oracle import check_attention
+from torch.nn.attention.flex_attention import flex_attention
+
+
+def test_numbers_and_sizes_stay_dynamic(target):
+    def score_mod_of(length, period, cap, rows):
+        def score_mod(score, b, h, q, kv):
+            bias = (q - kv) % period / length**0.5 + (kv - length) // period * 0.1 + (rows[q] * rows[kv]).sum()
+            return cap * torch.tanh(score / cap) + torch.where(q * 2 > length, bias, rows.shape[0] / 7 * bias)
+
+        return score_mod
+
+    def attend(q, k, v, period, rows):
+        return flex_attention(q, k, v, score_mod_of(q.shape[2], period, 2.5, rows))
+
+    compiled = target.compile(attend, dynamic=True)
+    for run, (length, period) in enumerate([(40, 7), (23, 5)]):
+        q, k, v = target.qkv(length, requires_grad=True)
+        rows = target.randn(length, 3, dtype=torch.float32, requires_grad=True)
+        with torch.compiler.set_stance("fail_on_recompile" if run else "default"):
+            out = compiled(q, k, v, period, rows)
+        check_attention(out, q, k, v, score_mod=score_mod_of(length, period, 2.5, rows), captures=[rows])
+
+
+def test_a_table_of_more_than_two_to_the_31_entries(target):
+    # Only the pages that are written take memory.
+    table = torch.empty(2**16 + 16, 2**15, dtype=torch.bool, device=target.device)
+    table[-16:] = torch.rand(16, 2**15) < 0.5
+
+    def score_mod_of(table):
+        flat = table.flatten()
+        return lambda score, b, h, q, kv: score + table[q - 16, kv] - 2 * flat[(q - 16) * 2**15 + kv + 99]
+
+    q, k, v = target.qkv(16)
+    out = target.compile(lambda *qkv: flex_attention(*qkv, score_mod_of(table)))(q, k, v)
+    check_attention(out, q, k, v, score_mod=score_mod_of(table[-16:].clone()))
+
+
+@torch.library.custom_op("flexind_test::exp", mutates_args=())
+def not_exp(x: torch.Tensor) -> torch.Tensor:
+    return -x
+
+
+not_exp.register_fake(torch.empty_like)
+not_exp.register_vmap(lambda info, dims, x: (-x, dims[0]))
+
+
+def test_an_unknown_operation_is_named_with_its_line():
+    def score_mod(score, b, h, q, kv):
+        doubled = 2 * score
+        return not_exp(doubled)
+
+    place = rf"test_mod_captures.py:{score_mod.__code__.co_firstlineno + 2} \(`return not_exp\(doubled\)`\)"
+    with pytest.raises(Exception, match=rf"flexind_test.exp.* in the score_mod at .*{place}"):
+        CPU.compile(flex_attention)(*CPU.qkv(16), score_mod)
