@@ -29,7 +29,8 @@ def check_package_inputs(not_zero: Sequence[sympy.Expr] = ()) -> None:
 class _Prologue(ir.ExternKernel):
     def __init__(self, not_zero: Sequence[sympy.Expr]) -> None:
         self.not_zero = [sympy.sympify(size) for size in not_zero]
-        super().__init__(None, ir.NoneLayout(device=None), [])
+        # Without a device, the scheduler would free buffers here that a C++ kernel not yet printed still reads.
+        super().__init__(None, ir.NoneLayout(device=torch.device("cpu")), [])
         self.name = V.graph.register_buffer(self)
         V.graph.register_operation(self)
 
