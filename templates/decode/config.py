@@ -39,5 +39,6 @@ def decode_config(device: Device, shape: Shape, heads: int, queries: int, *, pla
     packs = -(-heads // tiling.held)
     heads = -(-heads // packs)
     recent = device.vendor is Vendor.NVIDIA and int(device.arch.removeprefix("sm_")) >= 90
-    programs = device.multiprocessors * (1 if plain and device.arch == "sm_90" and shape.tensor_cores else 2)
+    one_suffices = plain and device.arch == "sm_90" and shape.tensor_cores and tiling.held < 64
+    programs = device.multiprocessors * (1 if one_suffices else 2)
     return DecodeConfig(tiling, heads, min(queries, tiling.held // heads), programs, overlapped=recent)

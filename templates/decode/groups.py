@@ -16,9 +16,9 @@ from flexind.templates.launch import Pointer, Scalar
 from flexind.templates.mods.build import Term, argument, load
 from flexind.templates.mods.program import INDICES, Mod
 from flexind.templates.portable import arguments
-from flexind.templates.portable.errors import BAD_BLOCK, checked_launch, report
+from flexind.templates.portable.errors import BAD_BLOCK, Errors, checked_launch, report
 from flexind.templates.portable.steps import Steps
-from flexind.templates.portable.walk import list_row, open_line
+from flexind.templates.portable.walk import Line, Walk, list_row, open_line
 from flexind.templates.problem import BlockList, BlockLists, Problem, Sparsity
 from flexind.templates.tensor import Tensor, ceil_div
 
@@ -27,7 +27,7 @@ _AT_ONCE = tl.constexpr(1024)
 
 
 @triton.jit
-def _spread(walk, line, states, blocks):
+def _spread(walk: Walk, line: Line, states: tl.tensor, blocks: tl.tensor) -> tl.tensor:
     """Writes one head's state of every block, and returns whether its lists are bad."""
     bad = line.bad
     for start in range(0, blocks, _AT_ONCE):
@@ -47,13 +47,23 @@ def _spread(walk, line, states, blocks):
 
 
 @triton.jit
-def _append(indices, count, block, chosen):
+def _append(indices: tl.tuple, count: tl.tensor, block: tl.tensor, chosen: tl.tensor) -> tl.tensor:
     tl.store(indices + count + tl.cumsum(chosen.to(tl.int32), 0) - 1, block, chosen)
     return count + tl.sum(chosen.to(tl.int32))
 
 
 @triton.jit
-def unite(walk, states, counts, indices, kv_heads, lines, blocks, group: tl.constexpr, errors):
+def unite(
+    walk: Walk,
+    states: tl.tensor,
+    counts: tl.tuple,
+    indices: tl.tuple,
+    kv_heads: tl.tensor,
+    lines: tl.tensor,
+    blocks: tl.tensor,
+    group: tl.constexpr,
+    errors: Errors,
+) -> None:
     place = tl.program_id(0)
     b, first_head, row = place // lines // kv_heads, place // lines % kv_heads * group, place % lines
     bad = b < 0

@@ -10,7 +10,7 @@ import triton.language as tl
 
 from flexind.templates.entry import Value
 from flexind.templates.portable.tiles import Lanes
-from flexind.templates.portable.walk import held_span, open_line
+from flexind.templates.portable.walk import Line, Walk, held_span, open_line
 
 RECORD = tl.constexpr(3)
 START_UP = tl.constexpr(2)
@@ -56,7 +56,7 @@ class Stretch(NamedTuple):
 
 
 @triton.jit
-def _place(packing, line, sharer):
+def _place(packing: Packing, line: tl.tensor, sharer: tl.tensor) -> tuple[tl.tensor, ...]:
     """The batch, KV head, first head within the group, and query tile."""
     own_packs = packing.packs // packing.sharers
     pack = line // packing.query_tiles % own_packs + sharer
@@ -66,14 +66,16 @@ def _place(packing, line, sharer):
 
 
 @triton.jit
-def open_numbered(packing, walk, line):
+def open_numbered(packing: Packing, walk: Walk, line: tl.tensor) -> Line:
     """Here lists have one head for each KV head."""
     b, kv_head, _, tile = _place(packing, line, 0)
     return open_line(walk, b, kv_head, tile // walk.held.tiles_per_block)
 
 
 @triton.jit
-def packed_lanes(packing, walk, line, sharer, rows):
+def packed_lanes(
+    packing: Packing, walk: Walk, line: tl.tensor, sharer: tl.tensor, rows: tl.tensor
+) -> tuple[Lanes, tl.tensor]:
     """The queries on these rows of a tile, and their KV head."""
     b, kv_head, member, tile = _place(packing, line, sharer)
     start, end = held_span(walk.held, tile)
@@ -84,14 +86,14 @@ def packed_lanes(packing, walk, line, sharer, rows):
 
 
 @triton.jit
-def _spans(packing, walk, start):
+def _spans(packing: Packing, walk: Walk, start: tl.tensor) -> tl.tensor:
     lines = start + tl.arange(0, _LINES_AT_ONCE)
     steps = open_numbered(packing, walk, tl.minimum(lines, packing.lines - 1)).steps
     return tl.where(lines < packing.lines, steps + START_UP, 0)
 
 
 @triton.jit
-def find_stretch(packing, walk, splitting, program):
+def find_stretch(packing: Packing, walk: Walk, splitting: Splitting, program: tl.tensor) -> Stretch:
     """There are few programs, so it costs less for each to measure all lines than to launch a planner."""
     total = tl.zeros_like(program)
     for start in range(0, packing.lines, _LINES_AT_ONCE):
@@ -110,14 +112,16 @@ def find_stretch(packing, walk, splitting, program):
 
 
 @triton.jit
-def write_record(splitting, place, line, first_slot, jobs):
+def write_record(
+    splitting: Splitting, place: tl.tensor, line: tl.tensor, first_slot: tl.tensor, jobs: tl.tensor
+) -> None:
     tl.store(splitting.records + place * RECORD, line)
     tl.store(splitting.records + place * RECORD + 1, first_slot)
     tl.store(splitting.records + place * RECORD + 2, jobs)
 
 
 @triton.jit
-def read_record(splitting, place):
+def read_record(splitting: Splitting, place: tl.tensor) -> tuple[tl.tensor, ...]:
     if splitting.records is None:
         record = place, place * splitting.programs, tl.zeros_like(place) + splitting.programs
     else:

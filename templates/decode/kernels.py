@@ -1,17 +1,30 @@
 """Attention for few queries: each program takes a share of the keys, and a second kernel merges their softmaxes."""
 
+# Triton builds tuples by growing them, which mypy takes for a change of type.
+# mypy: disable-error-code="assignment"
+
 from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
-from flexind.templates.decode.jobs import START_UP, find_stretch, open_numbered, packed_lanes, read_record, write_record
+from flexind.templates.decode.jobs import (
+    START_UP,
+    Packing,
+    Splitting,
+    find_stretch,
+    open_numbered,
+    packed_lanes,
+    read_record,
+    write_record,
+)
 from flexind.templates.entry import Value
 from flexind.templates.portable import tiles
-from flexind.templates.portable.errors import report
-from flexind.templates.portable.forward_kernel import Softmax, attend, write_results
+from flexind.templates.portable.errors import Errors, report
+from flexind.templates.portable.forward_kernel import Results, Softmax, attend, write_results
 from flexind.templates.portable.scores import MASKED, finite_or_zero
 from flexind.templates.portable.tiles import Lanes
+from flexind.templates.portable.walk import Line, Walk
 
 
 class Partials(NamedTuple):
@@ -23,7 +36,9 @@ class Partials(NamedTuple):
 
 
 @triton.jit
-def _write_partials(partials, sharer, rows, slot, live, softmax):
+def _write_partials(
+    partials: Partials, sharer: tl.tensor, rows: tl.tensor, slot: tl.tensor, live: tl.tensor, softmax: Softmax
+) -> None:
     places = Lanes(sharer, rows, slot, tl.zeros_like(rows) + slot, live)
     tl.store(tiles.addresses(partials.peak, places), softmax.peak, live)
     tl.store(tiles.addresses(partials.mass, places), softmax.mass, live)
@@ -31,7 +46,7 @@ def _write_partials(partials, sharer, rows, slot, live, softmax):
 
 
 @triton.jit
-def _follow_previous_kernel(overlapped: tl.constexpr):
+def _follow_previous_kernel(overlapped: tl.constexpr) -> None:
     """An overlapped kernel starts early, and must not touch memory before this. It lets the next one start too."""
     if overlapped:
         instructions: tl.constexpr = "griddepcontrol.wait; griddepcontrol.launch_dependents; mov.b32 $0, 0;"
@@ -50,7 +65,16 @@ class Task(NamedTuple):
 
 
 @triton.jit
-def _run_job(task, number, line, sharer, first, last, slot, alone):
+def _run_job(
+    task: Task,
+    number: tl.tensor,
+    line: Line,
+    sharer: tl.tensor,
+    first: tl.tensor,
+    last: tl.tensor,
+    slot: tl.tensor,
+    alone: tl.tensor,
+) -> tl.tensor:
     rows = tl.arange(0, task.packing.rows)
     queries, kv_head = packed_lanes(task.packing, task.walk, number, sharer, rows)
     last = tl.minimum(last, line.steps)
@@ -63,7 +87,7 @@ def _run_job(task, number, line, sharer, first, last, slot, alone):
 
 
 @triton.jit
-def _run_split(task, splitting, program, sharer):
+def _run_split(task: Task, splitting: Splitting, program: tl.tensor, sharer: tl.tensor) -> tl.tensor:
     number, job = program // splitting.programs, program % splitting.programs
     line = open_numbered(task.packing, task.walk, number)
     share = tl.maximum(tl.cdiv(line.steps, splitting.programs), splitting.least_steps)
@@ -79,7 +103,7 @@ def _run_split(task, splitting, program, sharer):
 
 
 @triton.jit
-def _run_stretch(task, splitting, program, sharer):
+def _run_stretch(task: Task, splitting: Splitting, program: tl.tensor, sharer: tl.tensor) -> tl.tensor:
     stretch = find_stretch(task.packing, task.walk, splitting, program)
     offset, jobs, status = stretch.offset, tl.zeros_like(program), tl.zeros_like(program)
     for passed in range(stretch.end_line - stretch.first_line):
@@ -98,7 +122,7 @@ def _run_stretch(task, splitting, program, sharer):
 
 
 @triton.jit
-def decode(task, splitting, overlapped: tl.constexpr, errors):
+def decode(task: Task, splitting: Splitting, overlapped: tl.constexpr, errors: Errors) -> None:
     _follow_previous_kernel(overlapped)
     # Neighbouring programs read the same positions of different heads, which often lie side by side.
     program, sharer = tl.program_id(0) // task.packing.sharers, tl.program_id(0) % task.packing.sharers
@@ -110,15 +134,15 @@ def decode(task, splitting, overlapped: tl.constexpr, errors):
 
 @triton.jit
 def merge(
-    results,
-    partials,
+    results: Results,
+    partials: Partials,
     to_log2: tl.constexpr,
-    walk,
-    packing,
-    splitting,
+    walk: Walk,
+    packing: Packing,
+    splitting: Splitting,
     slots_at_once: tl.constexpr,
     overlapped: tl.constexpr,
-):
+) -> None:
     """A program merges one row, in an order that its slots fix."""
     _follow_previous_kernel(overlapped)
     used_rows: tl.constexpr = packing.heads * walk.held.tile

@@ -142,7 +142,7 @@ def _attention_steps(call: Forward, config: DecodeConfig) -> Steps:
     scratch = _partial_scratch(problem, sharers, rows, work.slots) if work.merges != 0 else None
     partials = _partials(problem, scratch, writes=True) if scratch else Partials(None, None, None)
     scoring, results = arguments.scoring(problem), arguments.results(call)
-    overlap = {"launch_pdl": True} if config.overlapped else {}
+    overlap: dict[str, Value] = {"launch_pdl": True} if config.overlapped else {}
 
     task = Task(_inputs(problem, walk, config), results, partials, scoring, walk, packing)
     tree = {"task": task, "splitting": work.splitting, "overlapped": config.overlapped}

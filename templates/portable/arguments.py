@@ -58,10 +58,14 @@ def _converts(device: Device, dtype: torch.dtype) -> bool:
 
 
 def _describable(tensor: Tensor, sizes: Sizes) -> bool:
-    """Descriptors need contiguous rows that begin at multiples of 16 bytes."""
-    vector = 16 // tensor.dtype.itemsize
-    outer = all(divides(vector, stride, sizes) and stride != 0 for stride in tensor.strides[:3])
-    return tensor.aligned and tensor.strides[3] == 1 and outer
+    """Descriptors need distinct, contiguous rows that begin at multiples of 16 bytes."""
+    outer = all(divides(16 // tensor.dtype.itemsize, stride, sizes) for stride in tensor.strides[:3])
+    return tensor.aligned and outer and tensor.strides[2] != 0 and tensor.strides[3] == 1
+
+
+def _constant_or(stride: Size, passed: Value) -> Value:
+    """Constant strides within a tile become immediate offsets, which spares two registers a row."""
+    return int(stride) if sympy.sympify(stride).is_number else passed
 
 
 def matrix(
@@ -81,16 +85,13 @@ def matrix(
     dim = int(tensor.sizes[3])
     deferred = defers_loads(problem.device, Shape.of(problem))
     widths = part_widths(dim, deferred=deferred)
-    if deferred or not _describable(tensor, problem.sizes) or (access == "tensor_maps" and max(widths) > 256):
+    beyond_maps = access == "tensor_maps" and (max(widths) > 256 or 0 in tensor.strides)
+    if deferred or beyond_maps or not _describable(tensor, problem.sizes):
         access = "pointers"
     base, strides = view(tensor, problem.sizes, writes=writes)
-    # Constant strides within a tile become immediate offsets, which spares two registers a row.
-    inner = (
-        int(s) if sympy.sympify(s).is_number else s_ for s, s_ in zip(tensor.strides[2:], strides[2:], strict=True)
-    )
     return Matrix(
         base=base,
-        strides=(*strides[:2], *inner),
+        strides=(*strides[:2], *map(_constant_or, tensor.strides[2:], strides[2:])),
         length=Scalar(tensor.sizes[2]) if access == "descriptors" else 0,
         dim=dim,
         starts=(0, *itertools.accumulate(widths[:-1])),

@@ -7,10 +7,29 @@ import triton.language as tl
 
 from flexind.templates.entry import Value
 from flexind.templates.portable import tiles
-from flexind.templates.portable.errors import report
-from flexind.templates.portable.forward_kernel import attend
-from flexind.templates.portable.scores import LOG2_E, MASKED, finite_or_zero, masked_scores, mod_indices
-from flexind.templates.portable.walk import block_status, fetch, held_lanes, locate, no_bad_blocks, open_line, take_step
+from flexind.templates.portable.errors import Errors, report
+from flexind.templates.portable.forward_kernel import Inputs, attend
+from flexind.templates.portable.scores import (
+    LOG2_E,
+    MASKED,
+    Indices,
+    Scoring,
+    finite_or_zero,
+    masked_scores,
+    mod_indices,
+)
+from flexind.templates.portable.tiles import Lanes, Matrix
+from flexind.templates.portable.walk import (
+    Order,
+    Walk,
+    block_status,
+    fetch,
+    held_lanes,
+    locate,
+    no_bad_blocks,
+    open_line,
+    take_step,
+)
 
 _COARSE = tl.constexpr(256.0)
 """From here on, the rounding of an fp32 log-sum-exp would show in the gradients."""
@@ -49,14 +68,22 @@ class KeyGradients(NamedTuple):
 
 
 @triton.jit
-def _probabilities(scoring, scores, log2_mass, peak):
+def _probabilities(scoring: Scoring, scores: tl.tensor, log2_mass: tl.tensor, peak: tl.tensor) -> tl.tensor:
     if peak is not None:
         scores -= peak
     return tl.exp2(scores * scoring.to_log2 - log2_mass)
 
 
 @triton.jit
-def _grad_scores(scoring, score_grad, products, scores, grad, at, held):
+def _grad_scores(
+    scoring: Scoring,
+    score_grad: tl.tuple,
+    products: tl.tensor,
+    scores: tl.tensor,
+    grad: tl.tensor,
+    at: Indices,
+    held: Lanes,
+) -> tl.tensor:
     """Takes the gradient of the modified scores back through score_mod, which adds to those of its captures."""
     if score_grad is not None:
         live = (scores != MASKED) & held.live[:, None]
@@ -67,7 +94,7 @@ def _grad_scores(scoring, score_grad, products, scores, grad, at, held):
 
 
 @triton.jit
-def _delta(saved, queries, grad_out, upstream, dtype: tl.constexpr):
+def _delta(saved: Saved, queries: Lanes, grad_out: Matrix, upstream: tl.tuple, dtype: tl.constexpr) -> tl.tensor:
     out = tiles.load(saved.out, queries)
     delta = tl.zeros(queries.index.shape, dtype)
     for part in tl.static_range(len(grad_out.widths)):
@@ -80,7 +107,17 @@ def _delta(saved, queries, grad_out, upstream, dtype: tl.constexpr):
 
 
 @triton.jit
-def backward_query(inputs, saved, grad_out, rows, grad_query, scoring, score_grad, walk, order):
+def backward_query(
+    inputs: Inputs,
+    saved: Saved,
+    grad_out: Matrix,
+    rows: Rows,
+    grad_query: Matrix,
+    scoring: Scoring,
+    score_grad: tl.tuple,
+    walk: Walk,
+    order: Order,
+) -> None:
     dtype: tl.constexpr = tiles.dtype_named(scoring.dtype)
     b, h, tile = locate(order, True)
     queries, row = held_lanes(walk.held, b, h, tile)
@@ -119,7 +156,7 @@ def backward_query(inputs, saved, grad_out, rows, grad_query, scoring, score_gra
 
 
 @triton.jit
-def _across(source, queries):
+def _across(source: RowSource, queries: Lanes) -> tl.tensor:
     if source.is_tensor_map:
         numbers = source.numbers.load([queries.b, queries.h, queries.start]).reshape(queries.index.shape[0])
     else:
@@ -128,7 +165,18 @@ def _across(source, queries):
 
 
 @triton.jit
-def backward_key(inputs, grad_out, rows, grads, scoring, score_grad, walk, order, errors, fused: tl.constexpr):
+def backward_key(
+    inputs: Inputs,
+    grad_out: Matrix,
+    rows: Rows,
+    grads: KeyGradients,
+    scoring: Scoring,
+    score_grad: tl.tuple,
+    walk: Walk,
+    order: Order,
+    errors: Errors,
+    fused: tl.constexpr,
+) -> None:
     """`fused` query heads share their lists, and so one loop."""
     dtype: tl.constexpr = tiles.dtype_named(scoring.dtype)
     b, kv_head, tile = locate(order, False)

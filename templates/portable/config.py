@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from enum import Enum
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 
@@ -49,7 +49,7 @@ class Tiling:
     vendor_options: tuple[tuple[str, int | str], ...] = ()
 
     @property
-    def options(self) -> dict[str, int | bool | str]:
+    def options(self) -> dict[str, Any]:
         return {"num_warps": self.warps, "num_stages": self.stages, **dict(self.vendor_options)}
 
 
@@ -74,7 +74,7 @@ class Shape:
     @classmethod
     def of(cls, problem: Problem, score_grad: Mod | None = None) -> Shape:
         dtype = operand_dtype(problem)
-        blocks = (problem.sparsity.q_block, problem.sparsity.kv_block) if problem.sparsity else (None, None)
+        q_block, kv_block = (problem.sparsity.q_block, problem.sparsity.kv_block) if problem.sparsity else (None, None)
         tensor_cores = dtype.itemsize == 2 or precision(problem) == "tf32"
         mod_tiles = _tile_loads(problem.score_mod) + min(_tile_loads(problem.mask_mod), 1)
         dims = sum(part_widths(problem.qk_dim)), sum(part_widths(problem.v_dim))
@@ -82,7 +82,7 @@ class Shape:
             load.depends_on & {"q", "kv"} for load in _loads(problem.mask_mod)
         )
         keeps_scores = score_grad is not None and "score" in score_grad.depends_on
-        return cls(*dims, dtype.itemsize, tensor_cores, *blocks, mod_tiles, light, keeps_scores)
+        return cls(*dims, dtype.itemsize, tensor_cores, q_block, kv_block, mod_tiles, light, keeps_scores)
 
     def accumulated(self, kind: Pass) -> int:
         """32-bit words that a held row accumulates."""

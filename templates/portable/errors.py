@@ -19,7 +19,7 @@ BAD_BLOCK = tl.constexpr(1)
 BAD_INDEX = tl.constexpr(2)
 
 # Triton drops assertions unless it debugs, and then checks all integer arithmetic unless told not to.
-_ASSERTING = {"debug": True, "sanitize_overflow": False}
+_ASSERTING: dict[str, Any] = {"debug": True, "sanitize_overflow": False}
 
 _AT_ONCE = 1024
 
@@ -31,13 +31,13 @@ class Errors(NamedTuple):
 
 
 @triton.jit
-def _raise(status):
+def _raise(status: tl.tensor) -> None:
     assert status & BAD_BLOCK == 0, "flexind: a block index or count of the BlockMask is out of range"
     assert status & BAD_INDEX == 0, "flexind: a mod indexes a captured tensor out of bounds"
 
 
 @triton.jit
-def report(errors, status):
+def report(errors: Errors, status: tl.tensor) -> None:
     """Every program calls this once."""
     if errors.statuses is not None:
         tl.store(errors.statuses + tl.program_id(0), status)
@@ -46,7 +46,7 @@ def report(errors, status):
 
 
 @triton.jit
-def check(statuses, programs, at_once: tl.constexpr):
+def check(statuses: tl.tensor, programs: tl.tensor, at_once: tl.constexpr) -> None:
     program = tl.program_id(0) * at_once + tl.arange(0, at_once)
     _raise(tl.max(tl.load(statuses + program, program < programs, other=0)))
 

@@ -26,14 +26,16 @@ _RANGE = 2.0**62
 
 
 @triton.jit
-def clear(buffers, size, at_once: tl.constexpr):
+def clear(buffers: tl.tuple, size: tl.tensor, at_once: tl.constexpr) -> None:
     place = tl.program_id(0).to(tl.int64) * at_once + tl.arange(0, at_once)
     for which in tl.static_range(len(buffers)):
         tl.store(buffers[which] + place, 0, place < size)
 
 
 @triton.jit
-def convert(target, largest, digits, terms, size, at_once: tl.constexpr):
+def convert(
+    target: tl.tensor, largest: tl.tensor, digits: tl.tuple, terms: tl.tensor, size: tl.tensor, at_once: tl.constexpr
+) -> None:
     place = tl.program_id(0).to(tl.int64) * at_once + tl.arange(0, at_once)
     dtype: tl.constexpr = target.dtype.element_ty
     unit = terms.to(dtype) * 2.0**-62

@@ -7,16 +7,29 @@ import triton.language as tl
 
 from flexind.templates.entry import Value
 from flexind.templates.portable import tiles
-from flexind.templates.portable.errors import report
+from flexind.templates.portable.errors import Errors, report
 from flexind.templates.portable.scores import (
     MASKED,
+    Scoring,
     fault_status,
     finite_or_zero,
     masked_scores,
     mod_indices,
     weights_below,
 )
-from flexind.templates.portable.walk import block_status, fetch, held_lanes, locate, no_bad_blocks, open_line, take_step
+from flexind.templates.portable.tiles import Lanes
+from flexind.templates.portable.walk import (
+    Line,
+    Order,
+    Walk,
+    block_status,
+    fetch,
+    held_lanes,
+    locate,
+    no_bad_blocks,
+    open_line,
+    take_step,
+)
 
 
 class Inputs(NamedTuple):
@@ -41,7 +54,17 @@ class Softmax(NamedTuple):
 
 
 @triton.jit
-def attend(inputs, scoring, walk, line, queries, kv_head, first, last, weighs: tl.constexpr = True):
+def attend(
+    inputs: Inputs,
+    scoring: Scoring,
+    walk: Walk,
+    line: Line,
+    queries: Lanes,
+    kv_head: tl.tensor,
+    first: tl.tensor,
+    last: tl.tensor,
+    weighs: tl.constexpr = True,
+) -> tuple[Softmax, tl.tensor]:
     """The softmax of some queries over steps `first` to `last` of a line, and a status. V is read if it `weighs`."""
     dtype: tl.constexpr = tiles.dtype_named(scoring.dtype)
     rows: tl.constexpr = queries.index.shape[0]
@@ -71,7 +94,7 @@ def attend(inputs, scoring, walk, line, queries, kv_head, first, last, weighs: t
 
 
 @triton.jit
-def write_results(results, queries, softmax, to_log2: tl.constexpr):
+def write_results(results: Results, queries: Lanes, softmax: Softmax, to_log2: tl.constexpr) -> None:
     mass = tl.where(softmax.mass == 0, 1.0, softmax.mass)
     tiles.store(results.out, queries, tiles.times(softmax.weighted, (1.0 / mass)[:, None]))
     max_log2 = softmax.peak * to_log2
@@ -81,7 +104,7 @@ def write_results(results, queries, softmax, to_log2: tl.constexpr):
 
 
 @triton.jit
-def forward(inputs, results, scoring, walk, order, errors):
+def forward(inputs: Inputs, results: Results, scoring: Scoring, walk: Walk, order: Order, errors: Errors) -> None:
     b, h, tile = locate(order, True)
     queries, row = held_lanes(walk.held, b, h, tile)
     line = open_line(walk, b, h, row)

@@ -7,6 +7,8 @@ import triton.language as tl
 
 from flexind.templates.entry import Value
 from flexind.templates.portable.errors import BAD_INDEX
+from flexind.templates.portable.tiles import Lanes
+from flexind.templates.portable.walk import Step
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 MASKED = tl.constexpr(float("-inf"))
@@ -38,7 +40,7 @@ class Indices(NamedTuple):
 
 
 @triton.jit
-def mod_indices(queries, keys, keys_down: tl.constexpr):
+def mod_indices(queries: Lanes, keys: Lanes, keys_down: tl.constexpr) -> Indices:
     q, kv = tl.where(queries.live, queries.index, 0), tl.where(keys.live, keys.index, 0)
     h = queries.h
     if len(h.shape) > 0:
@@ -51,12 +53,14 @@ def mod_indices(queries, keys, keys_down: tl.constexpr):
 
 
 @triton.jit
-def _any_in_row(flags, like):
+def _any_in_row(flags: tl.tensor, like: tl.tensor) -> tl.tensor:
     return tl.max((flags | tl.zeros(like.shape, tl.int1)).to(tl.int32), 1)
 
 
 @triton.jit
-def masked_scores(scoring, products, at, step, faults):
+def masked_scores(
+    scoring: Scoring, products: tl.tensor, at: Indices, step: Step, faults: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
     """Scores with MASKED on masked and padding lanes. `faults` flags the rows on which an index left its tensor."""
     scores = products * scoring.prescale
     if scoring.score_mod is not None:
@@ -80,7 +84,7 @@ def masked_scores(scoring, products, at, step, faults):
 
 
 @triton.jit
-def fault_status(scoring, faults, lanes):
+def fault_status(scoring: Scoring, faults: tl.tensor, lanes: Lanes) -> tl.tensor:
     status = 0
     if scoring.score_faults or scoring.mask_faults:
         status = tl.max(tl.where(lanes.live, faults, 0)) * BAD_INDEX
@@ -88,13 +92,13 @@ def fault_status(scoring, faults, lanes):
 
 
 @triton.jit
-def finite_or_zero(peak):
+def finite_or_zero(peak: tl.tensor) -> tl.tensor:
     """A shift that keeps a row with no keys from computing inf - inf."""
     return tl.where(peak == MASKED, 0.0, peak)
 
 
 @triton.jit
-def weights_below(scoring, scores, shift):
+def weights_below(scoring: Scoring, scores: tl.tensor, shift: tl.tensor) -> tl.tensor:
     """exp(score - shift). A mod may return -1e30, where one multiply-add would keep the rounding of its addend."""
     if scoring.bounded:
         exponent = scores * scoring.to_log2 - shift * scoring.to_log2

@@ -3,6 +3,9 @@
 Triton's shapes are powers of two, so a tile is a tuple of parts that together cover the head dim: 96 is 64 + 32.
 """
 
+# Triton builds tuples by growing them, which mypy takes for a change of type.
+# mypy: disable-error-code="assignment"
+
 from typing import NamedTuple
 
 import triton
@@ -46,19 +49,19 @@ class Lanes(NamedTuple):
 
 
 @triton.constexpr_function
-def dtype_named(name):
+def dtype_named(name: str) -> tl.dtype:
     return tl.dtype(name)
 
 
 @triton.jit
-def addresses(tensor, lanes):
+def addresses(tensor: tl.tuple, lanes: Lanes) -> tl.tensor:
     """Where each lane's row begins, in a tensor whose first axes are batch, head and position."""
     head = tensor.base + lanes.b.to(tl.int64) * tensor.strides[0] + lanes.h.to(tl.int64) * tensor.strides[1]
     return head + lanes.index.to(tl.int64) * tensor.strides[2]
 
 
 @triton.jit
-def _elements(matrix, lanes, part: tl.constexpr):
+def _elements(matrix: Matrix, lanes: Lanes, part: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     columns = matrix.starts[part] + tl.arange(0, matrix.widths[part])
     pointers = addresses(matrix, lanes)[:, None] + columns.to(tl.int64)[None, :] * matrix.strides[3]
     inside = lanes.live[:, None]
@@ -68,7 +71,7 @@ def _elements(matrix, lanes, part: tl.constexpr):
 
 
 @triton.jit
-def _decode_fp8(byte, encoding: tl.constexpr):
+def _decode_fp8(byte: tl.tensor, encoding: tl.constexpr) -> tl.tensor:
     """Moves the bits into an fp16, whose subnormals line up with fp8's, and corrects the exponent's bias."""
     bits = byte.to(tl.uint16)
     if encoding == "float8_e5m2":
@@ -87,7 +90,7 @@ def _decode_fp8(byte, encoding: tl.constexpr):
 
 
 @triton.jit
-def _load_part(matrix, lanes, part: tl.constexpr):
+def _load_part(matrix: Matrix, lanes: Lanes, part: tl.constexpr) -> tl.tensor:
     rows: tl.constexpr = lanes.index.shape[0]
     if matrix.access == "tensor_maps":
         box = matrix.tensor_maps[part].load([lanes.b, lanes.h, lanes.start, matrix.starts[part]])
@@ -106,8 +109,8 @@ def _load_part(matrix, lanes, part: tl.constexpr):
 
 
 @triton.jit
-def load(matrix, lanes):
-    """Columns past the head dim and rows past the length are zero."""
+def load(matrix: Matrix, lanes: Lanes) -> tl.tuple:
+    """Columns past the head dim and rows past the length are zero. Deferred loads return the lanes, for `part_of`."""
     if matrix.deferred:
         tile = lanes
     else:
@@ -118,20 +121,20 @@ def load(matrix, lanes):
 
 
 @triton.jit
-def part_of(matrix, tile, part: tl.constexpr):
+def part_of(matrix: Matrix, tile: tl.tuple, part: tl.constexpr) -> tl.tensor:
     """A part of what `load` returned."""
     return _load_part(matrix, tile, part) if matrix.deferred else tile[part]
 
 
 @triton.jit
-def store(matrix, lanes, tile):
+def store(matrix: Matrix, lanes: Lanes, tile: tl.tuple) -> None:
     for part in tl.static_range(len(matrix.widths)):
         pointers, inside = _elements(matrix, lanes, part)
         tl.store(pointers, tile[part].to(matrix.base.dtype.element_ty), inside)
 
 
 @triton.jit
-def zeros(matrix, rows: tl.constexpr, dtype: tl.constexpr):
+def zeros(matrix: Matrix, rows: tl.constexpr, dtype: tl.constexpr) -> tl.tuple:
     tile = ()
     for part in tl.static_range(len(matrix.widths)):
         tile += (tl.zeros([rows, matrix.widths[part]], dtype),)
@@ -139,7 +142,7 @@ def zeros(matrix, rows: tl.constexpr, dtype: tl.constexpr):
 
 
 @triton.jit
-def times(tile, factor):
+def times(tile: tl.tuple, factor: tl.tensor) -> tl.tuple:
     scaled = ()
     for part in tl.static_range(len(tile)):
         scaled += (tile[part] * factor,)
@@ -147,7 +150,9 @@ def times(tile, factor):
 
 
 @triton.jit
-def inner_products(left_matrix, left, right_matrix, right, scoring):
+def inner_products(
+    left_matrix: Matrix, left: tl.tuple, right_matrix: Matrix, right: tl.tuple, scoring: tl.tuple
+) -> tl.tensor:
     """left @ right.T"""
     dtype: tl.constexpr = dtype_named(scoring.dtype)
     products = None
@@ -158,7 +163,7 @@ def inner_products(left_matrix, left, right_matrix, right, scoring):
 
 
 @triton.jit
-def add_weighted(total, weights, matrix, tile, scoring):
+def add_weighted(total: tl.tuple, weights: tl.tensor, matrix: Matrix, tile: tl.tuple, scoring: tl.tuple) -> tl.tuple:
     """total + weights @ tile"""
     operand = weights.to(dtype_named(matrix.operand))
     result = ()

@@ -3,12 +3,15 @@
 Full and partial blocks form one sequence, so that a kernel has one loop to compile and one pipeline to fill.
 """
 
+# Triton builds tuples by growing them, which mypy takes for a change of type.
+# mypy: disable-error-code="assignment"
+
 from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
-from flexind.templates.entry import Value
+from flexind.templates.entry import Value, View
 from flexind.templates.portable.errors import BAD_BLOCK
 from flexind.templates.portable.tiles import Lanes
 
@@ -59,7 +62,7 @@ class Order(NamedTuple):
 
 
 @triton.jit
-def locate(order, reverse: tl.constexpr):
+def locate(order: Order, reverse: tl.constexpr) -> tuple[tl.tensor, ...]:
     """This program's batch, head and tile."""
     first = tl.program_id(0) // (order.bunch * order.tiles) * order.bunch
     within = tl.program_id(0) - first * order.tiles
@@ -72,34 +75,34 @@ def locate(order, reverse: tl.constexpr):
 
 
 @triton.jit
-def _lanes(axis, b, h, start, end):
+def _lanes(axis: Axis, b: tl.tensor, h: tl.tensor, start: tl.tensor, end: tl.tensor) -> Lanes:
     index = start + tl.arange(0, axis.tile)
     live = index < end if axis.ragged else tl.full([axis.tile], True, tl.int1)
     return Lanes(b, h, start, index, live)
 
 
 @triton.jit
-def held_span(axis, tile):
+def held_span(axis: Axis, tile: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """The first position of a tile, and the end of its block."""
     first = tile // axis.tiles_per_block * axis.block
     return first + tile % axis.tiles_per_block * axis.tile, first + tl.minimum(axis.block, axis.length - first)
 
 
 @triton.jit
-def held_lanes(axis, b, h, tile):
+def held_lanes(axis: Axis, b: tl.tensor, h: tl.tensor, tile: tl.tensor) -> tuple[Lanes, tl.tensor]:
     """The lanes of a tile, and the line that they lie in."""
     start, end = held_span(axis, tile)
     return _lanes(axis, b, h, start, end), tile // axis.tiles_per_block
 
 
 @triton.jit
-def list_row(view, b, h, line):
+def list_row(view: View, b: tl.tensor, h: tl.tensor, line: tl.tensor) -> tl.tensor:
     head = view.base + b.to(tl.int64) * view.strides[0] + h.to(tl.int64) * view.strides[1]
     return head + line.to(tl.int64) * view.strides[2]
 
 
 @triton.jit
-def open_line(walk, b, h, line):
+def open_line(walk: Walk, b: tl.tensor, h: tl.tensor, line: tl.tensor) -> Line:
     """Its arguments may be vectors, to measure many lines at once."""
     pointers = ()
     bad = b < 0
@@ -124,7 +127,7 @@ def open_line(walk, b, h, line):
 
 
 @triton.jit
-def _entry(axis, step):
+def _entry(axis: Axis, step: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """The place of a step in its line's lists, and its offset within that block."""
     step = tl.cast(step, tl.int32)
     if axis.gathered:
@@ -136,7 +139,7 @@ def _entry(axis, step):
 
 
 @triton.jit
-def fetch(walk, line, step):
+def fetch(walk: Walk, line: Line, step: tl.tensor) -> tl.tuple:
     """What each list holds for a step, or zero.
 
     Loops fetch one step ahead and carry the result. Triton would otherwise spend half its stages on these loads.
@@ -164,7 +167,7 @@ class Step(NamedTuple):
 
 
 @triton.jit
-def take_step(walk, line, step, fetched, b, h):
+def take_step(walk: Walk, line: Line, step: tl.tensor, fetched: tl.tuple, b: tl.tensor, h: tl.tensor) -> Step:
     entry, offset = _entry(walk.stepped, step)
     block = fetched[0]
     if len(fetched) == 2:
@@ -185,13 +188,13 @@ def take_step(walk, line, step, fetched, b, h):
 
 
 @triton.jit
-def no_bad_blocks(walk):
+def no_bad_blocks(walk: Walk) -> tl.tensor:
     """The start of a running `or` of `Step.bad`."""
     return tl.zeros([walk.stepped.tile] if walk.stepped.gathered else [], tl.int1)
 
 
 @triton.jit
-def block_status(walk, bad):
+def block_status(walk: Walk, bad: tl.tensor) -> tl.tensor:
     if walk.stepped.gathered:
         bad = tl.max(bad.to(tl.int32)) > 0
     return tl.where(bad, BAD_BLOCK, 0)
