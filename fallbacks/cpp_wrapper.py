@@ -3,23 +3,22 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 
 import torch
-from torch._inductor import ir
 from torch._inductor.codegen.cpp_utils import cexpr
 from torch._inductor.codegen.cpp_wrapper_cpu import CppWrapperCpu
 from torch._inductor.virtualized import V
 
 from flexind.fallbacks import cuda
-from flexind.fallbacks.signature import Signature, Value
+from flexind.fallbacks.signature import Address, Call, Signature, Value
 from flexind.fallbacks.symbols import LateLines
 
 _CUBIN_LINE_BYTES = 1024
 _ESCAPES = [f"\\{byte:o}" for byte in range(256)]
 
 
-def write_call(wrapper: CppWrapperCpu, signature: Signature, values: Sequence[Value], arch: int | None) -> None:
+def write_call(wrapper: CppWrapperCpu, call: Call) -> None:
+    signature, arch = call.signature, call.arch
     key = repr((signature, arch))
     if key not in wrapper.src_to_kernel:
         name = wrapper.src_to_kernel[key] = f"{signature.kernel.name}_{wrapper.next_kernel_suffix()}"
@@ -29,16 +28,18 @@ def write_call(wrapper: CppWrapperCpu, signature: Signature, values: Sequence[Va
             )
         else:
             _define_for_gpu(wrapper, name, signature, arch)
-    printed = [_print(value) for value in values]
+    printed = [_print(value) for value in call.values]
     if arch is not None:
-        printed.append(next(value for value in values if isinstance(value, ir.IRNode)).get_name())
-    call = f"{wrapper.src_to_kernel[key]}({', '.join(printed)}, &error)"
-    wrapper.writeline(f"if (const char* error = nullptr; {call}) throw std::runtime_error(error);")
+        printed.append(next(value.node for value in call.values if isinstance(value, Address)).get_name())
+    status = f"{wrapper.src_to_kernel[key]}({', '.join(printed)}, &error)"
+    failed = status if call.unless_zero == 1 else f"({cexpr(call.unless_zero)}) != 0 && {status}"
+    wrapper.writeline(f"if (const char* error = nullptr; {failed}) throw std::runtime_error(error);")
 
 
 def _print(value: Value) -> str:
-    if isinstance(value, ir.IRNode):
-        return f"{value.codegen_reference()}.data_ptr()"
+    if isinstance(value, Address):
+        start = f"{value.node.codegen_reference()}.data_ptr()"
+        return start if value.offset_bytes == 0 else f"(char*){start} + ({cexpr(value.offset_bytes)})"
     if not isinstance(value, float):
         return cexpr(value)
     return repr(value) if math.isfinite(value) else repr(value).upper().replace("INF", "INFINITY")

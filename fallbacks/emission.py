@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import replace
 
 import sympy
 import torch
@@ -11,11 +12,12 @@ from torch._inductor.lowering import empty_strided
 from torch._inductor.virtualized import V
 
 from flexind.fallbacks import runtime
-from flexind.fallbacks.node import Gate, LaunchNode, TuneNode
+from flexind.fallbacks.node import LaunchNode, Place, TuneNode
 from flexind.fallbacks.package_inputs import check_package_inputs
-from flexind.fallbacks.signature import Signature, arguments, tensor_names
+from flexind.fallbacks.packing import packed
+from flexind.fallbacks.signature import Signature, arguments, offset_bytes, tensor_names
 from flexind.templates.launch import Launch, Recipe
-from flexind.templates.tensor import Tensor
+from flexind.templates.tensor import Size, Tensor
 
 
 def tunes() -> bool:
@@ -25,22 +27,28 @@ def tunes() -> bool:
 
 
 def emit(
-    recipe: Recipe, tensors: Mapping[str, ir.IRNode], device: torch.device, alternatives: Sequence[Recipe] = ()
+    recipe: Recipe,
+    tensors: Mapping[str, ir.IRNode],
+    device: torch.device,
+    alternatives: Sequence[Recipe] = (),
+    *,
+    unless_zero: Size = 1,
 ) -> None:
     """`tensors` holds all that the launches name beside scratch: realised, in the layouts that they were made for.
 
     Where `tunes()`, there may be other recipes for the same results. The fastest on the first call then runs.
+    Nothing is launched in a call where the size `unless_zero` is zero.
     """
-    check_package_inputs()
-    if not alternatives:
-        _add(recipe, _given(recipe, tensors), device)
-        runtime.compile_ahead(recipe.launches, device)
-        return
-    recipes = [recipe, *alternatives]
+    check_package_inputs(device)
+    recipes, place = [recipe, *alternatives], Place(device, unless_zero)
     given = {name: node for one in recipes for name, node in _given(one, tensors).items()}
-    tuning = TuneNode(recipes, given, _allocate(Tensor.contiguous("token", torch.uint8, [1]), device), device)
-    for number, one in enumerate(recipes):
-        _add(one, _given(one, given), device, (tuning, number))
+    if alternatives:
+        token = _allocate(Tensor.contiguous("token", torch.uint8, [1]), device)
+        place = replace(place, tuning=TuneNode(recipes, given, token, place))
+    else:
+        runtime.compile_ahead(recipe.launches, device)
+    for choice, one in enumerate(recipes):
+        _add(one, _given(one, given), replace(place, choice=choice))
 
 
 def _given(recipe: Recipe, tensors: Mapping[str, ir.IRNode]) -> dict[str, ir.IRNode]:
@@ -48,19 +56,20 @@ def _given(recipe: Recipe, tensors: Mapping[str, ir.IRNode]) -> dict[str, ir.IRN
     return {name: _storage(tensors[name]) for name in tensor_names(recipe.launches) if name not in scratch}
 
 
-def _add(
-    recipe: Recipe, given: Mapping[str, ir.IRNode], device: torch.device, choice: tuple[TuneNode, int] | None = None
-) -> None:
+def _add(recipe: Recipe, given: Mapping[str, ir.IRNode], place: Place) -> None:
+    if all(runtime.takes_addresses(launch.kernel, runtime.nvidia_arch(place.device)) for launch in recipe.launches):
+        recipe = packed(recipe)
     scratch, bound = {tensor.name: tensor for tensor in recipe.scratch}, dict(given)
+    stream = V.graph.current_node.meta.get("custom", {}).get("stream")
     for position, launch in enumerate(recipe.launches):
         names = tensor_names([launch])
         fresh = [name for name in names if name not in bound]
-        work = (_work(launch, bound, scratch), choice and (choice[0].key, choice[1])) if launch.shared else None
+        work = (_work(launch, bound, scratch), place.key, stream) if launch.shared else None
         if work is not None and (earlier := _already_done(work)):
             bound |= {name: earlier.inputs[names.index(name)] for name in fresh}
         else:
-            bound |= {name: _allocate(scratch[name], device) for name in fresh}
-            LaunchNode(launch, bound, device, work, choice and Gate(*choice, position))
+            bound |= {name: _allocate(scratch[name], place.device) for name in fresh}
+            LaunchNode(recipe, position, bound, place, work)
 
 
 def _storage(node: ir.IRNode) -> ir.IRNode:
@@ -83,17 +92,21 @@ def _work(launch: Launch, bound: Mapping[str, ir.IRNode], scratch: Mapping[str, 
         else (scratch[name].sizes, scratch[name].strides)
         for name in names
     )
-    values = tuple(names.index(value.name) if isinstance(value, Tensor) else value for value in arguments(launch))
+    values = tuple(
+        (names.index(value.name), offset_bytes(value)) if isinstance(value, Tensor) else value
+        for value in arguments(launch)
+    )
     return Signature.of(launch), places, values
 
 
 def _already_done(work: Hashable) -> LaunchNode | None:
-    """The earlier launch of this work, unless the graph has changed one of its tensors in place since."""
+    """The earlier launch of this work, unless the graph has changed one of its inputs in place since."""
     changed: set[str] = set()
     for operation in reversed(V.graph.operations):
         if isinstance(operation, LaunchNode) and operation.work is not None:
             if operation.work == work:
-                return None if changed & {node.get_name() for node in operation.inputs} else operation
+                filled = {name for output in operation.get_outputs() for name in output.get_mutation_names()}
+                return None if changed & {node.get_name() for node in operation.inputs} - filled else operation
         else:
             changed.update(name for output in operation.get_outputs() for name in output.get_mutation_names())
     return None

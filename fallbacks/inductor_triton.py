@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,15 +10,17 @@ from torch._inductor.codegen.cpp_wrapper_cpu import CppWrapperCpu
 from torch._inductor.codegen.triton import TritonKernel
 from torch._inductor.runtime.hints import DeviceProperties
 from torch._inductor.runtime.triton_heuristics import FixedGrid
+from torch.utils._sympy.functions import Min
 
 from flexind.fallbacks import jit
-from flexind.fallbacks.signature import GRID_AXES, Signature, Value
+from flexind.fallbacks.signature import GRID_AXES, Address, Call, Signature
 
 # Inductor takes these from its own settings, and every other option from the kernel's config.
 _SETTINGS = ("debug", "sanitize_overflow", "enable_fp_fusion")
 
 
-def write_call(wrapper: CppWrapperCpu, signature: Signature, values: Sequence[Value], device: torch.device) -> None:
+def write_call(wrapper: CppWrapperCpu, call: Call, device: torch.device) -> None:
+    signature = call.signature
     if device.type == "cpu":
         raise RuntimeError(f"{signature.kernel.name} runs in Triton's interpreter, which a C++ wrapper cannot call")
     key = repr(signature)
@@ -30,7 +31,8 @@ def write_call(wrapper: CppWrapperCpu, signature: Signature, values: Sequence[Va
     metas = _metas(name, signature, device)
     if is_new:
         wrapper.define_kernel(name, _definition(signature, metas, device))
-    ordered = [*values[GRID_AXES:], *values[:GRID_AXES]]
+    x, y, z, *values = (value.node if isinstance(value, Address) else value for value in call.values)
+    ordered = [*values, x * Min(call.unless_zero, 1), y, z]
     wrapper.generate_kernel_call(
         name,
         [value.codegen_reference() if isinstance(value, ir.IRNode) else value for value in ordered],

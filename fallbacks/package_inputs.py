@@ -20,17 +20,17 @@ from flexind.fallbacks import symbols
 _HEADER = Path(__file__).with_suffix(".h")
 
 
-def check_package_inputs(not_zero: Sequence[sympy.Expr] = ()) -> None:
+def check_package_inputs(device: torch.device, not_zero: Sequence[sympy.Expr] = ()) -> None:
     """Under AOTInductor, makes the graph being lowered refuse inputs that it was not compiled for."""
     if V.aot_compilation and V.graph.cpp_wrapper and not V.graph.is_const_graph:
-        _Prologue(not_zero)
+        _Prologue(device, not_zero)
 
 
 class _Prologue(ir.ExternKernel):
-    def __init__(self, not_zero: Sequence[sympy.Expr]) -> None:
+    def __init__(self, device: torch.device, not_zero: Sequence[sympy.Expr]) -> None:
         self.not_zero = [sympy.sympify(size) for size in not_zero]
         # Without a device, the scheduler would free buffers here that a C++ kernel not yet printed still reads.
-        super().__init__(None, ir.NoneLayout(device=torch.device("cpu")), [])
+        super().__init__(None, ir.NoneLayout(device=device), [])
         self.name = V.graph.register_buffer(self)
         V.graph.register_operation(self)
 

@@ -2,32 +2,37 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 import sympy
 import torch
-from torch._inductor import ir
 from torch._inductor.codegen.wrapper import PythonWrapperCodegen, pexpr
 
 from flexind.fallbacks import runtime
-from flexind.fallbacks.signature import Signature, Value
+from flexind.fallbacks.signature import Address, Call, Signature
 
 
-def write_call(wrapper: PythonWrapperCodegen, signature: Signature, values: Sequence[Value], arch: int | None) -> None:
-    definition = _definition(signature, arch)
+def write_call(wrapper: PythonWrapperCodegen, call: Call) -> None:
+    definition = _definition(call.signature, call.arch)
     if definition not in wrapper.src_to_kernel:
-        wrapper.src_to_kernel[definition] = f"{signature.kernel.name}_{wrapper.next_kernel_suffix()}"
+        wrapper.src_to_kernel[definition] = f"{call.signature.kernel.name}_{wrapper.next_kernel_suffix()}"
         wrapper.add_import_once("from flexind.fallbacks import runtime as flexind_runtime")
         wrapper.define_kernel(wrapper.src_to_kernel[definition], definition, gpu=False)
-    wrapper.writeline(f"{wrapper.src_to_kernel[definition]}({print_values(signature, values, arch)})")
+    wrapper.writeline(guarded(f"{wrapper.src_to_kernel[definition]}({print_values(call)})", call.unless_zero))
 
 
-def print_values(signature: Signature, values: Sequence[Value], arch: int | None) -> str:
-    address = ".data_ptr()" if runtime.takes_addresses(signature.kernel, arch) else ""
-    return ", ".join(
-        value.codegen_reference() + address if isinstance(value, ir.IRNode) else _number(value, word)
-        for value, word in zip(values, signature.words, strict=True)
-    )
+def guarded(statement: str, unless_zero: sympy.Expr, *conditions: str) -> str:
+    condition = " and ".join([*conditions, *([] if unless_zero == 1 else [f"({pexpr(unless_zero)})"])])
+    return f"if {condition}: {statement}" if condition else statement
+
+
+def print_values(call: Call) -> str:
+    def tensor(address: Address) -> str:
+        reference = address.node.codegen_reference()
+        if not runtime.takes_addresses(call.signature.kernel, call.arch):
+            return str(reference)
+        return f"{reference}.data_ptr()" + (f" + ({pexpr(address.offset_bytes)})" if address.offset_bytes != 0 else "")
+
+    pairs = zip(call.values, call.signature.words, strict=True)
+    return ", ".join(tensor(value) if isinstance(value, Address) else _number(value, word) for value, word in pairs)
 
 
 def _number(value: sympy.Expr | float, dtype: torch.dtype | None) -> str:

@@ -14,10 +14,39 @@ from flexind.templates.launch import Descriptor, Kernel, Launch, Parameter, Poin
 from flexind.templates.tensor import Size, Tensor
 
 Argument = Tensor | Size | float
-Value = ir.IRNode | sympy.Expr | float
-"""An argument in a graph."""
 
 GRID_AXES = 3
+
+
+@dataclass(frozen=True)
+class Part(Tensor):
+    """A tensor that starts inside the buffer of its name."""
+
+    offset_bytes: Size = 0
+
+
+def offset_bytes(tensor: Tensor) -> sympy.Expr:
+    return sympy.sympify(tensor.offset_bytes if isinstance(tensor, Part) else 0)
+
+
+class Address(NamedTuple):
+    node: ir.IRNode
+    offset_bytes: sympy.Expr
+
+
+Value = Address | sympy.Expr | float
+"""An argument in a graph."""
+
+
+@dataclass(frozen=True)
+class Call:
+    """A launch as a wrapper prints it."""
+
+    signature: Signature
+    values: tuple[Value, ...]
+    arch: int | None
+    """Of an NVIDIA GPU that our own launcher serves."""
+    unless_zero: sympy.Expr
 
 
 class Slot(NamedTuple):

@@ -59,7 +59,10 @@ class Launch:
     grid: tuple[Size, ...] = ()
     """Empty for C++, which threads itself."""
     shared: bool = False
-    """Its scratch depends on its other parameters alone, so equal launches in one graph run once."""
+    """Its scratch depends on its other parameters alone, so equal launches in one graph run once.
+
+    A later launch that writes that scratch must leave it fit for the next.
+    """
 
 
 @dataclass(frozen=True)

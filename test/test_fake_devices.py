@@ -14,7 +14,9 @@ pytestmark = pytest.mark.skipif(torch.accelerator.is_available(), reason="a real
 
 
 def attention(q, k, v, mask):
-    return flex_attention(q, k, v, lambda score, b, h, i, j: score + (j - i) / 8, mask)
+    for _ in range(2):
+        q = flex_attention(q, k, v, lambda score, b, h, i, j: score + (j - i) / 8, mask)
+    return q
 
 
 def inputs(empty):
@@ -31,13 +33,13 @@ def compiled_wrapper(card, **settings):
 
 
 def launched(code):
-    return set(re.findall(r"^\s+(?:if \(const char\* error = nullptr; |call_)?flexind_([a-z_]+)_\d+\(", code, re.M))
+    return re.findall(r"^\s+(?:if \(const char\* error = nullptr; |call_)?flexind_([a-z_]+)_\d+\(", code, re.M)
 
 
 def check_python_wrappers():
     hopper, ampere, amd, intel = map(compiled_wrapper, ("h100", "a100", "mi300x", "pvc"))
-    assert "hopper_forward" in launched(hopper) and "arch=90" in hopper
-    assert launched(ampere) == launched(amd) == launched(intel) == {"portable_forward"}
+    assert launched(hopper) == ["plan", "hopper_forward", "hopper_forward"] and "arch=90" in hopper
+    assert launched(ampere) == launched(amd) == launched(intel) == ["portable_forward"] * 2
     assert "arch=80" in ampere and "waves_per_eu" not in ampere + intel
     # This card reports capability (9, 4).
     assert "('matrix_instr_nonkdim', 16)" in amd and "arch=None" in amd and "gluon" not in amd
@@ -52,12 +54,12 @@ def check_cpp_wrappers():
     from flexind.fallbacks import inductor_triton
 
     nvidia = compiled_wrapper("a100", cpp_wrapper=True)
-    assert launched(nvidia) == {"portable_forward"} and '"\\177\\105\\114\\106' in nvidia, "the cubin is embedded"
+    assert launched(nvidia) == ["portable_forward"] * 2 and '"\\177\\105\\114\\106' in nvidia, "the cubin is embedded"
 
     definitions, define = [], inductor_triton._definition
     inductor_triton._definition = lambda *arguments: definitions.append(define(*arguments)) or definitions[-1]
     for card in ("pvc", "mi300x"):
-        assert launched(compiled_wrapper(card, cpp_wrapper=True)) == {"portable_forward"}
+        assert launched(compiled_wrapper(card, cpp_wrapper=True)) == ["portable_forward"] * 2
     with installed(CARDS["mi300x"]), mock.patch.object(triton_helpers, "set_driver_to_gpu"):
         tuner = PyCodeCache.load(definitions[-1].split("'''")[1]).flexind_portable_forward
         tuner.precompile(warm_cache_only=True)

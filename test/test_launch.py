@@ -1,5 +1,7 @@
 """Recipes of tiny kernels, lowered into Inductor graphs."""
 
+import re
+
 import pytest
 import sympy
 import torch
@@ -16,9 +18,11 @@ CPP = """
 #ifndef FLEXIND_TEST_AXPY
 #define FLEXIND_TEST_AXPY
 #include <cstdint>
-extern "C" const char* flexind_axpy(void* x, void* y, void* out, int64_t length, double factor) {
+extern "C" const char* flexind_axpy(void* x, void* y, void* out, void* spare, int64_t length, double factor) {
+  if (length == 0) return "zero should have been skipped";
   if (length == 13) return "thirteen is refused";
   for (int64_t i = 0; i < length; i++) ((float*)out)[i] = ((float*)x)[i] * factor + ((float*)y)[i];
+  for (int64_t i = 0; i < length; i++) ((float*)spare)[i] = -1;
   return nullptr;
 }
 #endif
@@ -29,9 +33,10 @@ import triton
 import triton.language as tl
 
 @triton.jit(do_not_specialize=["length", "factor"])
-def flexind_axpy(x, y, out, length: tl.int64, factor: tl.float64):
+def flexind_axpy(x, y, out, spare, length: tl.int64, factor: tl.float64):
     i = tl.program_id(0) * 8 + tl.arange(0, 8)
     tl.store(out + i, tl.load(x + i, i < length) * factor + tl.load(y + i, i < length), i < length)
+    tl.store(spare + i, -1, i < length)
 """
 
 
@@ -41,11 +46,14 @@ def recipe(language, length):
     x, y, plan, out = (Tensor.contiguous(name, torch.float32, [length]) for name in ("x", "y", "plan", "out"))
     grid = () if language == "cpp" else (ceil_div(length, 8),)
 
-    def launch(a, b, result, factor, shared):
+    def launch(a, b, result, spare, factor, shared):
+        written = Pointer(result, writes=True), Pointer(spare, writes=True)
         scalars = Scalar(length, torch.int64), Scalar(factor, torch.float64)
-        return Launch(kernel, (Pointer(a), Pointer(b), Pointer(result, writes=True), *scalars), grid, shared)
+        return Launch(kernel, (Pointer(a), Pointer(b), *written, *scalars), grid, shared)
 
-    return Recipe("test", None, (launch(y, y, plan, 3.0, True), launch(x, plan, out, 2.0, False)), (plan,))
+    spares = [Tensor.contiguous(f"spare_{i}", torch.float32, [length]) for i in range(2)]
+    launches = launch(y, y, plan, spares[0], 3.0, True), launch(x, plan, out, spares[1], 2.0, False)
+    return Recipe("test", None, launches, (*spares, plan))
 
 
 @torch.library.custom_op("flexind_test::planned", mutates_args=())
@@ -61,7 +69,7 @@ def lower_planned(x, y, language):
     (length,) = x.get_size()
     out = empty_strided([length], [1], dtype=torch.float32, device=x.get_device())
     tensors = {"x": ir.ExternKernel.require_contiguous(x), "y": ir.ExternKernel.require_contiguous(y), "out": out}
-    fallbacks.emit(recipe(language, sympy.sympify(length)), tensors, x.get_device())
+    fallbacks.emit(recipe(language, sympy.sympify(length)), tensors, x.get_device(), unless_zero=length)
     return out
 
 
@@ -82,7 +90,7 @@ def language(request, monkeypatch):
 
 
 def calls(code):
-    return code.count("    flexind_axpy_")
+    return len(re.findall(r"flexind_axpy_\d+\(", code))
 
 
 def test_layers_share_one_plan_and_one_kernel(language):
