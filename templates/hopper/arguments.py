@@ -38,7 +38,8 @@ def descriptors(
 
 
 def scores(problem: Problem, planned: Planned, *, reports_faults: bool) -> Scores:
-    folded = exponent(problem.score_mod, problem.scale, along="q" if planned.rule.holds_keys else "kv")
+    along = "q" if planned.rule.holds_keys else "kv"
+    folded = exponent(problem.score_mod, problem.scale, along)
     faulty = reports_faults and folded.values is not None and folded.values.fault is not None
     return Scores(
         plan=planned.plan,
@@ -46,6 +47,7 @@ def scores(problem: Problem, planned: Planned, *, reports_faults: bool) -> Score
         factor=folded.factor,
         varying=folded.values and bind(folded.values, problem.sizes, "score", fast=True),
         linear=folded.linear and bind_nodes("linear_bias", INDICES, folded.linear, problem.sizes),
+        positional=folded.linear is not None or (folded.values is not None and along in folded.values.depends_on),
         unbounded=folded.unbounded,
         flags=Pointer(planned.flags, writes=True) if faulty else None,
     )

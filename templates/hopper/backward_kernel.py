@@ -8,13 +8,14 @@ from typing import NamedTuple
 import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma, warpgroup_mma, warpgroup_mma_wait
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma, warpgroup_mma_wait
 
 from flexind.templates.entry import Value
-from flexind.templates.hopper import lanes, queue, ring, tiles
+from flexind.templates.hopper import lanes, query_gradient, queue, ring, tiles
+from flexind.templates.hopper.query_gradient import Address
 from flexind.templates.hopper.scores import Place, indices, mask_words, modify, times_factor
 from flexind.templates.hopper.tiles import ROWS
-from flexind.templates.triton_compat import reinterpret, tma_add, tma_load, tma_store
+from flexind.templates.triton_compat import thread_barrier, tma_load
 
 CONSUMERS = gl.constexpr(2)
 
@@ -26,24 +27,14 @@ class Inputs(NamedTuple):
     grad_out: Value
     statistics: Value
     """For each step of each head: the log-sum-exp of its queries, then their delta."""
-    direct: Value
-    """For each step of each head: whether its dQ is added up in the result itself."""
+    wide_rows: Value
+    """For each step of each head: where its dQ is added up."""
     group: Value
 
 
-class Piece(NamedTuple):
-    """64 rows of a step's dQ and at most 64 of its columns, computed by one consumer. The two take pieces in turn."""
-
-    row: Value
-    part: Value
-    column: Value
-    """Within the part."""
-    wide: Value
-    direct: Value
-
-
 class Outputs(NamedTuple):
-    pieces: Value
+    grad_query: Value
+    """The targets of a step's pieces, which the consumers take in turn."""
     grad_key: Value
     grad_value: Value
     scale: Value
@@ -74,12 +65,11 @@ def _load_held(descriptors, target, done, job, kv_head, note=None):
 
 
 @gluon.jit
-def _load_step(inputs, target, steps, jobs, plan, job, step, member, config):
-    h = job.h * config.heads_per_job + member
+def _load_step(inputs, target, steps, jobs, plan, job, step, h, config):
     number = (job.b * jobs.heads * config.heads_per_job + h) * plan.line_steps + step
     nbytes: gl.constexpr = tiles.nbytes((inputs.query + inputs.grad_out).type) + 2 * inputs.statistics.block_type.nbytes
     row, slot = step * config.queries, ring.slot(target, steps)
-    barrier = ring.claim(target, steps, nbytes, (h, row, gl.load(inputs.direct + number)))
+    barrier = ring.claim(target, steps, nbytes, (h, row, gl.load(inputs.wide_rows + number)))
     tiles.load(inputs.query, target.tiles.query, slot, barrier, job.b, h, row)
     tiles.load(inputs.grad_out, target.tiles.grad_out, slot, barrier, job.b, h, row)
     for kind in gl.static_range(2):
@@ -94,18 +84,19 @@ def _loader(inputs, rings, jobs, plan, config):
     width = queue.bunch(jobs, plan)
     while ticket < jobs.pairs * plan.lines:
         job, step = queue.job_at(jobs, plan, width, ticket)
-        kv_head = job.h * config.heads_per_job // inputs.group
-        _load_held(inputs.key, rings.key, done, job, kv_head, job)
-        for place in range(job.count):
-            following = queue.step_after(plan, job, place)
-            for member in range(config.heads_per_job):
-                _load_step(inputs, rings.step, steps, jobs, plan, job, step, member, config)
-                if (place == 0) & (member == 0):
-                    _load_held(inputs.value, rings.value, values, job, kv_head)
-                    values += 1
-                steps += 1
-            step = following
-        ticket, done = queue.ticket_of(queue.draw(jobs, plan)), done + 1
+        h, place, turns = job.h * config.heads_per_job, 0, job.count * config.heads_per_job
+        _load_held(inputs.key, rings.key, done, job, h // inputs.group, job)
+        drawn = queue.draw(jobs, plan) if turns == 0 else 0
+        for turn in range(turns):
+            place = gl.where(place + 1 < job.count, place + 1, 0)
+            following = queue.step_at(plan, job, place)
+            drawn = queue.draw_near_end(jobs, plan, turn, turns, drawn)
+            _load_step(inputs, rings.step, steps, jobs, plan, job, step, h, config)
+            if turn == 0:
+                _load_held(inputs.value, rings.value, values, job, h // inputs.group)
+                values += 1
+            step, h, steps = following, h + (place == 0).to(gl.int32), steps + 1
+        ticket, done = queue.ticket_of(drawn), done + 1
     queue.stop(rings.key, done)
 
 
@@ -116,96 +107,107 @@ def _statistic(rings, slot, kind: gl.constexpr, config):
 
 
 @gluon.jit
-def _weights(rings, slot, products, place, words, scores, config):
+def _weights(lse, products, place, words, masked, scores):
     values, offset = modify(scores, products, place, words)
-    exponents = times_factor(scores, values) - _statistic(rings, slot, 0, config)
+    exponents = times_factor(scores, values) - lse
     if scores.linear is not None:
-        exponents += lanes.spread(offset, config.queries)
-    return lanes.mask(gl.exp2(exponents), words, 0.0)
+        exponents += lanes.spread(offset, products.shape[1])
+    weights = gl.exp2(exponents)
+    if masked:
+        weights = lanes.mask(weights, words, 0.0)
+    return weights
 
 
 @gluon.jit
-def _through_mod(grads, products, place, words, scores, score_grad):
-    q, kv = indices(scores.rule, place, words)
+def _through_mod(grads, products, place, words, masked, scores, score_grad):
+    q, kv = indices(scores.rule, place)
     live = lanes.kept(words, grads.shape[1])
     result = score_grad.function(products, place.b, place.h, q, kv, grads, live, score_grad.captures)[0]
-    return lanes.mask(gl.broadcast(result, grads)[0], words, 0.0)
+    result = gl.broadcast(result, grads)[0]
+    if masked:
+        result = lanes.mask(result, words, 0.0)
+    return result
 
 
 @gluon.jit
-def _add_piece(piece, descriptor, staging, values, place, column: gl.constexpr):
-    buffer = reinterpret(staging, descriptor.dtype, descriptor.block_type.shape, descriptor.layout)
-    tiles.stage(buffer, values)
-    tma_add(descriptor, [place.b, place.h, place.column + piece.row, column], buffer)
+def _last_of(targets, consumer: gl.constexpr):
+    return targets[len(targets) - 1 - (len(targets) - 1 - consumer) % CONSUMERS]
 
 
 @gluon.jit
-def _start_piece(piece, grad_scores, key):
-    width: gl.constexpr = piece.wide.block_type.shape[3]
-    left = grad_scores.slice(piece.row, ROWS, dim=1).permute((1, 0))
-    right = key[piece.part].slice(piece.column, width, dim=1)
-    return warpgroup_mma(left, right, tiles.zeros(width), use_acc=False, is_async=True)
-
-
-@gluon.jit
-def _add_started(outputs, piece, staging, started, place, direct):
-    values = warpgroup_mma_wait(0, deps=[started])
-    column: gl.constexpr = tiles.first_column(outputs.grad_key.type, piece.part) + piece.column
-    if direct != 0:
-        _add_piece(piece, piece.direct, staging, values * outputs.scale, place, column)
-    else:
-        _add_piece(piece, piece.wide, staging, values, place, column)
-
-
-@gluon.jit
-def _step(outputs, rings, buffers, counts, grads, job, turn, scores, score_grad, config, consumer, masked):
+def _step(outputs, rings, buffers, counts, state, job, number, is_last, scores, score_grad, config, consumer):
+    """`number` is the step's place in the job's line."""
     done, values, steps = counts
-    words = mask_words(scores, job, job.h, turn // config.heads_per_job, consumer) if masked else None
+    grad_key, grad_value, staged = state
+    words = mask_words(scores, job, job.h, number, consumer)
     slot = ring.acquire(rings.step, steps)
     query, grad_out = tiles.at(rings.step.tiles.query, slot), tiles.at(rings.step.tiles.grad_out, slot)
-    key = tiles.at(rings.key.tiles, ring.slot(rings.key, done))
+    key = tiles.at(rings.key.tiles, ring.held_slot(rings.key, done, steps))
     products = tiles.start_inner_products(tiles.rows_of(key, consumer), query)
-    value = tiles.at(rings.value.tiles, ring.acquire(rings.value, values))
+    ring.acquire(rings.value, values)
+    value = tiles.at(rings.value.tiles, ring.held_slot(rings.value, values, steps))
     grad_weights = tiles.start_inner_products(tiles.rows_of(value, consumer), grad_out)
+    query_gradient.send(_last_of(outputs.grad_query, consumer), buffers.staging, job.b, staged)
 
-    h, column, direct = ring.read_note(rings.step, steps, 3)
-    place = Place(job.b, h, (job.line * CONSUMERS + consumer) * ROWS, column)
+    address = Address(*ring.read_note(rings.step, steps, 3))
+    place = Place(job.b, address.h, (job.line * CONSUMERS + consumer) * ROWS, address.row)
+    lse = _statistic(rings, slot, 0, config)
     products = warpgroup_mma_wait(len(value), deps=[products])
-    weights = _weights(rings, slot, products, place, words, scores, config)
+    weights = _weights(lse, products, place, words, number < job.masked, scores)
     grad_weights = warpgroup_mma_wait(0, deps=[grad_weights])
     grad_scores = weights * (grad_weights - _statistic(rings, slot, 1, config))
     if score_grad is not None:
-        grad_scores = _through_mod(grad_scores, products, place, words, scores, score_grad)
+        grad_scores = _through_mod(grad_scores, products, place, words, number < job.masked, scores, score_grad)
     weights, grad_scores = weights.to(key[0].dtype), grad_scores.to(key[0].dtype)
 
     # Each consumer signals its half early and waits for the other's late, so that they need not run in step: one
     # computes weights while the other multiplies. Neither gets two steps ahead, hence two tiles and two barriers each.
     both = buffers.grad_scores.index(steps & 1)
     both.slice(consumer * ROWS, ROWS).store(grad_scores)
+    if config.late_fence:
+        grad_value = tiles.start_adding(grad_value, weights, grad_out, True)
     fence_async_shared()
     ring.signal(2 * consumer + (steps & 1))
-    grad_value = tiles.start_adding(grads[1], weights, grad_out)
-    grad_key = tiles.start_adding(grads[0], grad_scores, query)
+    if not config.late_fence:
+        grad_value = tiles.start_adding(grad_value, weights, grad_out, True)
+    if not config.key_last:
+        grad_key = tiles.start_adding(grad_key, grad_scores, query, True)
+    tma.store_wait(0)
     ring.await_signal(2 * (1 - consumer) + (steps & 1))
-    ring.release_if(rings.value, values, turn == job.count * config.heads_per_job - 1)
-    started = _start_piece(outputs.pieces[consumer], both, key)
-    finished = warpgroup_mma_wait(1, deps=grad_key + grad_value)
-    ring.release(rings.step, steps)
-    _add_started(outputs, outputs.pieces[consumer], buffers.staging, started, place, direct)
-    for later in gl.static_range(consumer + CONSUMERS, len(outputs.pieces), CONSUMERS):
-        started = _start_piece(outputs.pieces[later], both, key)
-        _add_started(outputs, outputs.pieces[later], buffers.staging, started, place, direct)
-    return finished[: len(grad_key)], finished[len(grad_key) :]
+    ring.arrive(rings.value, values, is_last)
+    started = query_gradient.start(outputs.grad_query[consumer].piece, both, key)
+    if config.key_last:
+        grad_key = tiles.start_adding(grad_key, grad_scores, query, True)
+        share = warpgroup_mma_wait(len(query), deps=[started])
+        query_gradient.stage(outputs.grad_query[consumer], buffers.staging, share, address, outputs.scale)
+        finished = warpgroup_mma_wait(0, deps=grad_key + grad_value)
+        ring.release(rings.step, steps, True)
+    else:
+        finished = warpgroup_mma_wait(1, deps=grad_key + grad_value)
+        ring.release(rings.step, steps, True)
+        share = warpgroup_mma_wait(0, deps=[started])
+        query_gradient.stage(outputs.grad_query[consumer], buffers.staging, share, address, outputs.scale)
+    for later in gl.static_range(consumer + CONSUMERS, len(outputs.grad_query), CONSUMERS):
+        _another_piece(outputs, later, buffers.staging, both, key, job, address)
+    return finished[: len(grad_key)], finished[len(grad_key) :], address
+
+
+@gluon.jit
+def _another_piece(outputs, number: gl.constexpr, staging, grad_scores, key, job, address):
+    started = query_gradient.start(outputs.grad_query[number].piece, grad_scores, key)
+    query_gradient.send(outputs.grad_query[number - CONSUMERS], staging, job.b, address)
+    share = warpgroup_mma_wait(0, deps=[started])
+    tma.store_wait(0)
+    thread_barrier()
+    query_gradient.stage(outputs.grad_query[number], staging, share, address, outputs.scale)
 
 
 @gluon.jit
 def _store(descriptors, staging, tile, factor: gl.constexpr, job, consumer: gl.constexpr):
     for part in gl.static_range(len(tile)):
-        descriptor = descriptors[part]
-        buffer = reinterpret(staging, descriptor.dtype, descriptor.block_type.shape, descriptor.layout)
-        tiles.stage(buffer, tile[part] * factor)
+        buffer = query_gradient.buffer_for(descriptors[part], staging)
         row = (job.line * CONSUMERS + consumer) * ROWS
-        tma_store(descriptor, [job.b, job.h, row, tiles.first_column(descriptors.type, part)], buffer)
+        tiles.store_part(descriptors, part, buffer, tile[part] * factor, job.b, job.h, row, 0)
 
 
 @gluon.jit
@@ -213,21 +215,18 @@ def _consumer(outputs, rings, buffers, scores, score_grad, config, consumer: gl.
     done, values, steps = 0, 0, 0
     job = queue.receive(rings.key, done)
     while job.count != queue.STOP:
-        grads = (tiles.zeros_like(outputs.grad_key), tiles.zeros_like(outputs.grad_value))
-        for turn in tl.range(job.masked * config.heads_per_job, disable_licm=True):
-            counts = (done, values, steps + turn)
-            grads = _step(outputs, rings, buffers, counts, grads, job, turn, scores, score_grad, config, consumer, True)
-        for turn in tl.range(job.masked * config.heads_per_job, job.count * config.heads_per_job, disable_licm=True):
-            counts = (done, values, steps + turn)
-            grads = _step(
-                outputs, rings, buffers, counts, grads, job, turn, scores, score_grad, config, consumer, False
-            )
-        ring.release(rings.key, done)
-        _store(outputs.grad_value, buffers.staging, grads[1], 1.0, job, consumer)
-        _store(outputs.grad_key, buffers.staging, grads[0], outputs.scale, job, consumer)
-        steps += job.count * config.heads_per_job
-        values += (job.count > 0).to(gl.int32)
-        done += 1
+        nothing = Address(0, 0, query_gradient.NOWHERE)
+        state = (tiles.zeros_like(outputs.grad_key), tiles.zeros_like(outputs.grad_value), nothing)
+        number, turns = 0, job.count * config.heads_per_job
+        for turn in tl.range(turns, disable_licm=not config.licm):
+            counts, is_last = (done, values, steps + turn), turn == turns - 1
+            state = _step(outputs, rings, buffers, counts, state, job, number, is_last, scores, score_grad, config, consumer)
+            number = gl.where(number + 1 < job.count, number + 1, 0)
+        ring.release(rings.key, done, True)
+        query_gradient.send(_last_of(outputs.grad_query, consumer), buffers.staging, job.b, state[2])
+        _store(outputs.grad_value, buffers.staging, state[1], 1.0, job, consumer)
+        _store(outputs.grad_key, buffers.staging, state[0], outputs.scale, job, consumer)
+        done, values, steps = done + 1, values + (job.count > 0).to(gl.int32), steps + turns
         job = queue.receive(rings.key, done)
     tma.store_wait(0)
 

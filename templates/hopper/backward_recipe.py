@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import itertools
 from typing import Any, NamedTuple
 
 import torch
 
 from flexind.templates.entry import Value, triton_launch, view
 from flexind.templates.hopper import arguments, backward_kernel, rows
-from flexind.templates.hopper.backward_kernel import Inputs, Outputs, Piece
+from flexind.templates.hopper.backward_kernel import Inputs, Outputs
 from flexind.templates.hopper.config import ROWS, BackwardConfig, backward_config
+from flexind.templates.hopper.query_gradient import Target
 from flexind.templates.launch import Descriptor, Launch, Pointer, Recipe, Scalar
 from flexind.templates.mods.fold import on_products
 from flexind.templates.mods.triton import BoundMod, bind
@@ -18,11 +20,12 @@ from flexind.templates.problem import Backward, Problem, Unsupported
 from flexind.templates.tensor import Size, Tensor, ceil_div
 
 _KEYS = 2 * ROWS
+_WIDE_COLUMNS = rows.WIDE_COLUMNS.value
 
 
 class _Scratch(NamedTuple):
     statistics: Tensor
-    direct: Tensor
+    wide_rows: Tensor
     wide: Tensor
     grad_key: Tensor
     grad_value: Tensor
@@ -48,6 +51,7 @@ def backward(call: Backward, config: BackwardConfig | None = None) -> Recipe:
 def _scratch(call: Backward, config: BackwardConfig, sharers: int) -> _Scratch:
     problem = call.problem
     steps = problem.batch * problem.heads * ceil_div(problem.q_len, config.queries)
+    step_rows = config.queries * sum(config.qk_parts) // _WIDE_COLUMNS
 
     def shares(grad: Tensor) -> Tensor:
         sizes = (problem.batch, problem.kv_heads * sharers, *grad.sizes[2:])
@@ -55,26 +59,32 @@ def _scratch(call: Backward, config: BackwardConfig, sharers: int) -> _Scratch:
 
     return _Scratch(
         Tensor.contiguous("statistics", torch.float32, (steps * 2 * config.queries,)),
-        Tensor.contiguous("direct", torch.int32, (steps,)),
-        Tensor.contiguous("wide_grad_query", torch.float32, problem.query.sizes),
+        Tensor.contiguous("wide_rows", torch.int32, (steps,)),
+        Tensor.contiguous("wide_grad_query", torch.float32, (steps * step_rows, _WIDE_COLUMNS)),
         shares(call.grad_key),
         shares(call.grad_value),
     )
 
 
-def _pieces(call: Backward, config: BackwardConfig, wide: Tensor) -> tuple[Piece, ...]:
+def _pieces(config: BackwardConfig) -> tuple[rows.Piece, ...]:
     """At least one for each consumer."""
-    pieces = []
+    pieces: list[rows.Piece] = []
     for part, part_width in enumerate(config.qk_parts):
-        width = min(part_width, ROWS, sum(config.qk_parts) * config.queries // _KEYS)
-        for column in range(0, part_width, width):
-            for row in range(0, config.queries, ROWS):
-                targets = (
-                    arguments.descriptors(call.problem, target, ROWS, (width,), writes=True)[0]
-                    for target in (wide, call.grad_query)
-                )
-                pieces.append(Piece(row, part, column, *targets))
+        width = min(part_width, ROWS // 2 if config.qk_parts == (ROWS,) and config.queries == ROWS else ROWS)
+        for column, row in itertools.product(range(0, part_width, width), range(0, config.queries, ROWS)):
+            offset = sum(ROWS * piece.width for piece in pieces)
+            pieces.append(rows.Piece(row, sum(config.qk_parts[:part]) + column, width, part, column, offset))
     return tuple(pieces)
+
+
+def _target(call: Backward, scratch: _Scratch, piece: rows.Piece) -> Target:
+    wide = Descriptor(scratch.wide, (ROWS * piece.width // _WIDE_COLUMNS, _WIDE_COLUMNS), writes=True)
+    return Target(piece, wide, *arguments.descriptors(call.problem, call.grad_query, ROWS, (piece.width,), writes=True))
+
+
+def _wide(config: BackwardConfig, scratch: _Scratch, *, writes: bool) -> rows.Wide:
+    step_size = config.queries * sum(config.qk_parts)
+    return rows.Wide(Pointer(scratch.wide, writes), step_size, _pieces(config), Pointer(scratch.wide_rows, writes))
 
 
 def _score_grad(call: Backward) -> BoundMod | None:
@@ -95,11 +105,11 @@ def _main(call: Backward, config: BackwardConfig, planned: Planned, scratch: _Sc
             arguments.descriptors(problem, problem.value, _KEYS, config.v_parts),
             arguments.descriptors(problem, call.grad_out, config.queries, config.v_parts),
             Descriptor(scratch.statistics, (config.queries,)),
-            Pointer(scratch.direct),
+            Pointer(scratch.wide_rows),
             problem.group,
         ),
         "outputs": Outputs(
-            _pieces(call, config, scratch.wide),
+            tuple(_target(call, scratch, piece) for piece in _pieces(config)),
             arguments.descriptors(problem, scratch.grad_key, ROWS, config.qk_parts, writes=True),
             arguments.descriptors(problem, scratch.grad_value, ROWS, config.v_parts, writes=True),
             float(problem.scale),
@@ -138,8 +148,7 @@ def _prepare(call: Backward, config: BackwardConfig, scratch: _Scratch) -> Launc
         "grad_lse_log2": call.grad_lse_log2 and view(call.grad_lse_log2, problem.sizes),
         "shares": rows.Shares(counts, *blocks, Scalar(ceil_div(problem.kv_len, _KEYS))),
         "statistics": Pointer(scratch.statistics, writes=True),
-        "direct": Pointer(scratch.direct, writes=True),
-        "wide": _matrix(problem, scratch.wide, writes=True),
+        "wide": _wide(config, scratch, writes=True),
         "grad_query": _matrix(problem, call.grad_query, writes=True),
     }
     return _pass("prepare_backward", rows.prepare, problem.query, config.queries, tree)
@@ -147,8 +156,7 @@ def _prepare(call: Backward, config: BackwardConfig, scratch: _Scratch) -> Launc
 
 def _round(call: Backward, config: BackwardConfig, scratch: _Scratch) -> Launch:
     tree = {
-        "direct": Pointer(scratch.direct),
-        "wide": _matrix(call.problem, scratch.wide),
+        "wide": _wide(config, scratch, writes=False),
         "grad_query": _matrix(call.problem, call.grad_query, writes=True),
         "scale": float(call.problem.scale),
     }

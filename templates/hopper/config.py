@@ -35,6 +35,9 @@ class BackwardConfig(NamedTuple):
     registers: int
     heads_per_job: int
     """The query heads whose dK and dV add up in one block's registers."""
+    key_last: bool = True
+    late_fence: bool = True
+    licm: bool = True
 
 
 def _parts(dim: int) -> tuple[int, ...]:
@@ -62,9 +65,10 @@ def forward_config(problem: Problem) -> ForwardConfig:
     output_buffers = len(v_parts) if qk + v <= 256 else 1
     query_bytes, step_bytes = 2 * consumers * ROWS * qk, 2 * keys * (qk + v)
     free = _TILE_BYTES - 2 * consumers * ROWS * sum(v_parts[:output_buffers]) - query_bytes
+    in_registers = qk <= 128 and v <= 128
     query_stages = 2 if free >= query_bytes + 2 * step_bytes else 1
-    stages = 4 if free >= query_bytes + 4 * step_bytes else 2
-    return ForwardConfig(consumers, keys, qk_parts, v_parts, stages, query_stages, output_buffers, False, v <= 96)
+    stages = min(4, (free - (query_stages - 1) * query_bytes) // step_bytes)
+    return ForwardConfig(consumers, keys, qk_parts, v_parts, stages, query_stages, output_buffers, in_registers, v > 128)
 
 
 def backward_config(problem: Problem, mask_varies_by_head: bool) -> BackwardConfig:

@@ -7,9 +7,10 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma, warpgroup_mma_wait
 
 from flexind.templates.entry import Value
-from flexind.templates.hopper import lanes, queue, ring, tiles
-from flexind.templates.hopper.scores import Place, mask_words, modify, times_factor
+from flexind.templates.hopper import lanes, queue, ring, softmax, tiles
+from flexind.templates.hopper.scores import Place, mask_words, modify
 from flexind.templates.hopper.tiles import ROWS
+from flexind.templates.plan.kernel import list_row
 
 
 class Inputs(NamedTuple):
@@ -24,12 +25,6 @@ class Outputs(NamedTuple):
     max_log2: Value
 
 
-class Softmax(NamedTuple):
-    top: Value
-    total: Value
-    """One a thread: the four of a row are added up at the end."""
-
-
 @gluon.jit
 def _load_step(descriptors, target, count, job, kv_head, column, note=None):
     barrier = ring.claim(target, count, tiles.nbytes(descriptors.type), note)
@@ -37,152 +32,113 @@ def _load_step(descriptors, target, count, job, kv_head, column, note=None):
 
 
 @gluon.jit
-def _load_keys(inputs, rings, count, job, kv_head, column, scores):
-    needed: gl.constexpr = scores.varying is not None or scores.linear is not None
-    _load_step(inputs.key, rings.key, count, job, kv_head, column, (column,) if needed else None)
-
-
-@gluon.jit
 def _load_queries(inputs, rings, count, job, config):
     barrier = ring.claim(rings.query, count, config.consumers * tiles.nbytes(inputs.query.type), job)
     for consumer in gl.static_range(config.consumers):
         slot = ring.slot(rings.query, count) * config.consumers + consumer
-        row = (job.line * config.consumers + consumer) * ROWS
-        tiles.load(inputs.query, rings.query.tiles, slot, barrier, job.b, job.h, row)
+        tiles.load(inputs.query, rings.query.tiles, slot, barrier, job.b, job.h, _first_row(job, config, consumer))
 
 
 @gluon.jit
-def _loader(inputs, rings, jobs, plan, scores, config):
-    """Loads in the order of use: each step's keys come before the values of the step before."""
+def _loader(inputs, rings, jobs, plan, config, notes_columns: gl.constexpr):
+    """An empty line has one step, of zeros."""
     ticket, done, steps = gl.program_id(0), 0, 0
     width = queue.bunch(jobs, plan)
     while ticket < jobs.pairs * plan.lines:
         job, step = queue.job_at(jobs, plan, width, ticket)
-        following, kv_head = queue.step_after(plan, job, 0), job.h // jobs.sharing
-        _load_keys(inputs, rings, steps, job, kv_head, step * config.keys, scores)
-        _load_queries(inputs, rings, done, job, config)
-        for place in range(1, job.count):
-            previous, step = step, following
-            following = queue.step_after(plan, job, place)
-            _load_keys(inputs, rings, steps + 1, job, kv_head, step * config.keys, scores)
-            _load_step(inputs.value, rings.value, steps, job, kv_head, previous * config.keys)
-            steps += 1
-        drawn = queue.draw(jobs, plan)
-        _load_step(inputs.value, rings.value, steps, job, kv_head, step * config.keys)
-        ticket, done, steps = queue.ticket_of(drawn), done + 1, steps + 1
+        kv_head, drawn = job.h // jobs.sharing, 0
+        for place in range(gl.maximum(job.count, 1)):
+            following, column = queue.step_at(plan, job, place + 1), step * config.keys
+            drawn = queue.draw_near_end(jobs, plan, place, job.count, drawn)
+            _load_step(inputs.key, rings.key, steps, job, kv_head, column, (column,) if notes_columns else None)
+            if place == 0:
+                _load_queries(inputs, rings, done, job, config)
+            _load_step(inputs.value, rings.value, steps, job, kv_head, column)
+            step, steps = following, steps + 1
+        ticket, done = queue.ticket_of(drawn), done + 1
     queue.stop(rings.query, done)
 
 
 @gluon.jit
-def _start_scores(rings, steps, query):
-    return tiles.start_inner_products(query, tiles.at(rings.key.tiles, ring.acquire(rings.key, steps)))
+def _first_row(job, config, consumer: gl.constexpr):
+    return (job.line * config.consumers + consumer) * ROWS
 
 
 @gluon.jit
-def _start_output(rings, steps, weights, out):
-    value = tiles.at(rings.value.tiles, ring.acquire(rings.value, steps))
-    return tiles.start_adding(out, lanes.unpack(weights, value[0].dtype), value)
+def _store_rows(view, values, job, row, length):
+    rows = row + gl.arange(0, ROWS, values.type.layout)
+    gl.store(list_row(view, job.b, job.h, rows), values, rows < length)
 
 
 @gluon.jit
-def _finish_output(rings, steps, out):
-    finished = warpgroup_mma_wait(0, deps=out)
-    ring.release(rings.value, steps)
-    return (finished,) if len(out) == 1 else finished
-
-
-@gluon.jit
-def _weigh(rings, steps, products, softmax, words, job, scores, config, consumer: gl.constexpr):
-    """One step of the online softmax: the weights, the new state, and the factor for what came before."""
-    column = ring.read_note(rings.key, steps, 1)[0] if scores.varying is not None or scores.linear is not None else 0
-    ring.release(rings.key, steps)
-    place = Place(job.b, job.h, (job.line * config.consumers + consumer) * ROWS, column)
-    values, offset = modify(scores, products, place, words)
-    values = lanes.mask(values, words, float("-inf"))
-    peak = times_factor(scores, gl.max(lanes.by_thread(values), 2))
-    if scores.linear is not None:
-        peak += offset
-    top = gl.maximum(softmax.top, gl.max(peak, 1))
-    shift = gl.where(top == float("-inf"), 0.0, top)
-    fade = gl.exp2(softmax.top - shift)
-    weights = gl.exp2(times_factor(scores, values) + lanes.spread(offset - shift[:, None], config.keys))
-    return weights, Softmax(top, softmax.total * fade[:, None] + gl.sum(lanes.by_thread(weights), 2)), fade
-
-
-@gluon.jit
-def _step(rings, steps, query, state, words, job, scores, config, consumer: gl.constexpr):
-    """Starts this step's scores and the last step's output together, so that the softmax runs beside the latter."""
-    weights, out, softmax = state
-    if config.take_turns:
-        ring.acquire(rings.key, steps + 1)
-        ring.await_signal(consumer)
-    products = _start_scores(rings, steps + 1, query)
-    out = _start_output(rings, steps, weights, out)
-    if config.take_turns:
-        ring.signal((consumer + 1) % config.consumers)
-    products = warpgroup_mma_wait(len(out), deps=[products])
-    fresh, softmax, fade = _weigh(rings, steps + 1, products, softmax, words, job, scores, config, consumer)
-    out = tiles.times_rows(_finish_output(rings, steps, out), fade)
-    return lanes.pack(fresh, query[0].dtype), out, softmax
-
-
-@gluon.jit
-def _store_rows(view, values, job, rows, length):
-    head = view.base + job.b.to(gl.int64) * view.strides[0] + job.h.to(gl.int64) * view.strides[1]
-    gl.store(head + rows.to(gl.int64) * view.strides[2], values, rows < length)
-
-
-@gluon.jit
-def _attend(outputs, rings, buffers, job, done, steps, scores, config, consumer: gl.constexpr):
-    query = tiles.at(rings.query.tiles, ring.slot(rings.query, done) * config.consumers + consumer)
-    rows, word = lanes.grid(config.keys)
-    # The first step is always masked, which saves a copy of the softmax. An empty line has this step alone.
-    words = (rows + word) * 0 - (job.count > 0).to(gl.int32)
-    if job.masked > 0:
-        words = mask_words(scores, job, job.h, job.masked * 0, consumer)
-    if config.query_in_registers:
-        query = tiles.to_registers(query, config.keys)
-    products = warpgroup_mma_wait(0, deps=[_start_scores(rings, steps, query)])
-    if config.query_in_registers:
-        ring.release(rings.query, done)
-    nothing = gl.zeros_like(words).to(gl.float32)
-    softmax = Softmax(gl.max(nothing, 1) - float("inf"), nothing)
-    fresh, softmax, _ = _weigh(rings, steps, products, softmax, words, job, scores, config, consumer)
-    state = (lanes.pack(fresh, query[0].dtype), tiles.zeros_like(outputs.out), softmax)
-    for place in range(1, job.masked):
-        words = mask_words(scores, job, job.h, place, consumer)
-        state = _step(rings, steps, query, state, words, job, scores, config, consumer)
-        steps += 1
-    for _place in range(gl.maximum(job.masked, 1), job.count):
-        state = _step(rings, steps, query, state, None, job, scores, config, consumer)
-        steps += 1
-    if not config.query_in_registers:
-        ring.release(rings.query, done)
-    weights, out, softmax = state
-    out = _start_output(rings, steps, weights, out)
-
-    total = gl.sum(softmax.total, 1)
-    row = (job.line * config.consumers + consumer) * ROWS
-    positions = row + gl.arange(0, ROWS, total.type.layout)
+def _store(outputs, buffers, out, state, job, row, length):
+    total = gl.sum(state.total, 1)
     log_total = gl.inline_asm_elementwise("lg2.approx.ftz.f32 $0, $1;", "=f,f", [total], gl.float32, True, 1)
-    _store_rows(outputs.lse_log2, softmax.top + log_total, job, positions, scores.rule.held.length)
+    inverse = gl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=f,f", [total], gl.float32, True, 1)
+    tiles.store(outputs.out, buffers, tiles.times_rows(out, gl.where(total == 0, 0.0, inverse)), job.b, job.h, row)
+    # These come last, as the fence before a TMA store would wait for them.
+    _store_rows(outputs.lse_log2, state.shift + log_total, job, row, length)
     if outputs.max_log2 is not None:
-        _store_rows(outputs.max_log2, softmax.top, job, positions, scores.rule.held.length)
-    out = tiles.times_rows(_finish_output(rings, steps, out), gl.where(total == 0, 0.0, 1 / total))
-    tiles.store(outputs.out, buffers, out, job.b, job.h, row)
-    return steps + 1
+        _store_rows(outputs.max_log2, gl.where(total == 0, float("-inf"), state.shift), job, row, length)
+
+
+@gluon.jit
+def _query_tile(rings, received, steps, config, consumer: gl.constexpr):
+    return tiles.at(rings.query.tiles, ring.held_slot(rings.query, received - 1, steps) * config.consumers + consumer)
+
+
+@gluon.jit
+def _weigh(outputs, state, out, products, words, job, place, column, scores, config, consumer: gl.constexpr):
+    values, offset = modify(scores, products, Place(job.b, job.h, _first_row(job, config, consumer), column), words)
+    if (place < job.masked) | (job.count == 0):
+        values = lanes.mask(values, words, float("-inf"))
+    dtype: gl.constexpr = outputs.out[0].dtype
+    return softmax.advance(state, out, scores, values, offset, place == 0, dtype, outputs.max_log2 is not None)
 
 
 @gluon.jit
 def _consumer(outputs, rings, scores, config, buffers, consumer: gl.constexpr):
+    """One loop runs through the steps of all jobs, so that short jobs stay within the instruction cache.
+
+    Each turn adds the last step's output and weighs the next step's scores, while the other consumers multiply. The
+    first turn has no last step and the final turn no next one: their products are of stale tiles, and go unused.
+    """
     if config.take_turns and consumer == config.consumers - 1:
         ring.signal(0)
-    done, steps = 0, 0
-    job = queue.receive(rings.query, done)
+    dtype: gl.constexpr = outputs.out[0].dtype
+    job, place, received, steps = queue.Job(0, 0, 0, 0, 0, 0), 0, 0, 0
+    state, out = softmax.nothing(config.keys, dtype), tiles.zeros_like(outputs.out)
+    registers = lanes.pack_tile(tiles.zeros_like(rings.query.tiles), dtype) if config.query_in_registers else ()
     while job.count != queue.STOP:
-        steps = _attend(outputs, rings, buffers, job, done, steps, scores, config, consumer)
-        done += 1
-        job = queue.receive(rings.query, done)
+        if config.take_turns:
+            ring.await_signal(consumer)
+        value = tiles.at(rings.value.tiles, ring.acquire(rings.value, steps - 1, steps > 0))
+        adding = tiles.start_adding(out, lanes.unpack(state.weights, dtype), value, place > 0)
+        last, place = job, place + 1
+        if place >= job.count:
+            job, place, received = queue.receive(rings.query, received), 0, received + 1
+            if config.query_in_registers:
+                registers = lanes.load_packed(_query_tile(rings, received, steps, config, consumer))
+        words = mask_words(scores, job, job.h, place, consumer)
+        key = tiles.at(rings.key.tiles, ring.acquire(rings.key, steps, job.count != queue.STOP))
+        if config.query_in_registers:
+            started = tiles.start_inner_products(lanes.unpack_tile(registers, dtype, config.keys), key)
+        else:
+            started = tiles.start_inner_products(_query_tile(rings, received, steps, config, consumer), key)
+        if config.take_turns:
+            ring.signal((consumer + 1) % config.consumers)
+        column = ring.read_note(rings.key, steps, 1)[0] if scores.positional else 0
+
+        out = tiles.finish(adding, len(key))
+        ring.release(rings.value, steps - 1, steps > 0)
+        if (place == 0) & (steps > 0):
+            _store(outputs, buffers, out, state, last, _first_row(last, config, consumer), scores.rule.held.length)
+        products = warpgroup_mma_wait(0, deps=[started])
+        ring.release(rings.key, steps, True)
+        ring.arrive(rings.query, received - 1, place == 0 if config.query_in_registers else place >= job.count - 1)
+        if job.count != queue.STOP:
+            state, out = _weigh(outputs, state, out, products, words, job, place, column, scores, config, consumer)
+        steps += 1
     tma.store_wait(0)
 
 
@@ -210,7 +166,7 @@ def forward(inputs, outputs, jobs, scores, config):
             [
                 (_consumer, (outputs, rings, scores, config, first, 0)),
                 (_consumer, (outputs, rings, scores, config, second, 1)),
-                (_loader, (inputs, rings, jobs, scores.plan, scores, config)),
+                (_loader, (inputs, rings, jobs, scores.plan, config, scores.positional)),
             ],
             [4, 1],
             [232, 40],
@@ -222,7 +178,7 @@ def forward(inputs, outputs, jobs, scores, config):
                 (_consumer, (outputs, rings, scores, config, first, 0)),
                 (_consumer, (outputs, rings, scores, config, second, 1)),
                 (_consumer, (outputs, rings, scores, config, third, 2)),
-                (_loader, (inputs, rings, jobs, scores.plan, scores, config)),
+                (_loader, (inputs, rings, jobs, scores.plan, config, scores.positional)),
             ],
             [4, 4, 1],
             [160, 160, 32],

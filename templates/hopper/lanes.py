@@ -46,22 +46,20 @@ def spread(per_thread, columns: gl.constexpr):
 
 @gluon.jit
 def kept(words, columns: gl.constexpr):
-    return True if words is None else spread(words, columns) & (1 << registers(columns)) != 0
+    return spread(words, columns) & (1 << registers(columns)) != 0
 
 
 @gluon.jit
 def mask(tile, words, fill: gl.constexpr):
     """`where(kept(words), tile, fill)`. Written so, LLVM would gather the tests' results into words once more."""
-    if words is not None:
-        tile = gl.inline_asm_elementwise(
-            "{ .reg .pred p; .reg .b32 bit; and.b32 bit, $2, $3; setp.ne.b32 p, bit, 0; selp.f32 $0, $1, $4, p; }",
-            "=f,f,r,r,f",
-            [tile, spread(words, tile.shape[1]), 1 << registers(tile.shape[1]), gl.full_like(tile, fill)],
-            gl.float32,
-            True,
-            1,
-        )
-    return tile
+    return gl.inline_asm_elementwise(
+        "{ .reg .pred p; .reg .b32 bit; and.b32 bit, $2, $3; setp.ne.b32 p, bit, 0; selp.f32 $0, $1, $4, p; }",
+        "=f,f,r,r,f",
+        [tile, spread(words, tile.shape[1]), 1 << registers(tile.shape[1]), gl.full_like(tile, fill)],
+        gl.float32,
+        False,
+        1,
+    )
 
 
 @gluon.jit
@@ -77,3 +75,48 @@ def unpack(packed, dtype: gl.constexpr):
     columns: gl.constexpr = 2 * packed.shape[1]
     tile = gl.join(packed.to(gl.int16), (packed >> 16).to(gl.int16)).to(dtype, bitcast=True).reshape([ROWS, columns])
     return gl.convert_layout(tile, tiles.accumulator_layout(columns), assert_trivial=True)
+
+
+@gluon.jit
+def pack_tile(tile, dtype: gl.constexpr):
+    packed = ()
+    for part in gl.static_range(len(tile)):
+        packed += (pack(tile[part], dtype),)
+    return packed
+
+
+@gluon.jit
+def load_packed(tile):
+    packed = ()
+    for part in gl.static_range(len(tile)):
+        loaded = tile[part].load(tiles.accumulator_layout(tile[part].shape[1])).to(gl.uint16, bitcast=True)
+        low, high = gl.split(loaded.reshape([ROWS, loaded.shape[1] // 2, 2]))
+        packed += (gl.inline_asm_elementwise("mov.b32 $0, {$1, $2};", "=r,h,h", [low, high], gl.int32, True, 1),)
+    return packed
+
+
+@gluon.jit
+def unpack_tile(packed, dtype: gl.constexpr, columns: gl.constexpr):
+    """As the left operand of a product with that many columns."""
+    tile = ()
+    for part in gl.static_range(len(packed)):
+        tile += (gl.convert_layout(unpack(packed[part], dtype), tiles.operand_layout(columns), assert_trivial=True),)
+    return tile
+
+
+@gluon.jit
+def any_in_warp_above(per_thread, limit: gl.constexpr):
+    """A scalar that differs between warps, so what it guards must hold no barrier and no product.
+
+    Gluon makes scalars of tensors only through shared memory. Here a PTX scope carries a predicate from one to the other.
+    """
+    gl.inline_asm_elementwise(
+        "{ .reg .pred above; max.f32 $0, $2, $3; setp.gt.f32 above, $0, $4; mov.b32 $1, 0;",
+        "=f,=f,f,f,f,f",
+        [per_thread, gl.full_like(per_thread, limit)],
+        gl.float32,
+        False,
+        2,
+    )
+    vote: gl.constexpr = "vote.sync.any.pred above, above, -1; selp.b32 $0, 1, 0, above; }"
+    return gl.inline_asm_elementwise(vote, "=r", [], gl.int32, False, 1) != 0

@@ -14,6 +14,7 @@ from flexind.templates.hopper import ring
 from flexind.templates.plan import kernel as planner
 from flexind.templates.plan.kernel import RECORD
 
+_LOOKAHEAD = gl.constexpr(2)
 STOP = gl.constexpr(-1)
 """The count of steps in the note that ends the consumers."""
 
@@ -63,8 +64,8 @@ def job_at(queue, plan, width, ticket):
 
 
 @gluon.jit
-def step_after(plan, job, place):
-    return gl.load(planner.step_at(plan, job.plan_line, job.masked, place + 1), place + 1 < job.count, 0)
+def step_at(plan, job, place):
+    return gl.load(planner.step_at(plan, job.plan_line, job.masked, place), place < job.count, 0)
 
 
 @gluon.jit
@@ -79,6 +80,14 @@ def draw(queue, plan):
         False,
         1,
     )
+
+
+@gluon.jit
+def draw_near_end(queue, plan, turn, turns, drawn):
+    """Early enough to hide the wait, and late enough that the next job goes to a block that is about to be free."""
+    if turn == gl.maximum(turns - _LOOKAHEAD, 0):
+        drawn = draw(queue, plan)
+    return drawn
 
 
 @gluon.jit

@@ -42,6 +42,16 @@ def slot(ring, count):
 
 
 @gluon.jit
+def held_slot(ring, count, steps):
+    """The slot of a tile that many steps read. `steps` counts them, and only makes the result seem to change.
+
+    Hoisted out of a loop, the tile's matrix descriptors would take two registers each. Worse, ptxas 12.8 may share
+    them between blocks of code that do not both run.
+    """
+    return slot(ring, count) + (steps >> 31)
+
+
+@gluon.jit
 def _phase(ring, count):
     return (count.to(gl.uint32) // ring.full.shape[0] & 1).to(gl.int32)
 
@@ -76,8 +86,8 @@ def claim(ring, count, nbytes: gl.constexpr, note=None):
 
 
 @gluon.jit
-def acquire(ring, count):
-    mbarrier.wait(ring.full.index(slot(ring, count)), _phase(ring, count))
+def acquire(ring, count, wanted=True):
+    mbarrier.wait(ring.full.index(slot(ring, count)), _phase(ring, count), pred=wanted)
     return slot(ring, count)
 
 
@@ -91,15 +101,15 @@ def read_note(ring, count, fields: gl.constexpr):
 
 
 @gluon.jit
-def release(ring, count):
-    thread_barrier()
-    release_if(ring, count, True)
+def arrive(ring, count, when):
+    """One thread arrives for the warpgroup, so a barrier must lie between the last read of the slot and this."""
+    mbarrier.arrive(ring.empty.index(slot(ring, count)), pred=when)
 
 
 @gluon.jit
-def release_if(ring, count, when):
-    """One thread arrives for the warpgroup, so a barrier must lie between the last read and this."""
-    mbarrier.arrive(ring.empty.index(slot(ring, count)), pred=when)
+def release(ring, count, when):
+    thread_barrier()
+    arrive(ring, count, when)
 
 
 # Two warpgroups meet at a named barrier: one signals and goes on, the other waits. Triton takes ids from 0 up, one a

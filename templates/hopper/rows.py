@@ -12,6 +12,8 @@ import triton.language as tl
 from flexind.templates.entry import Value
 from flexind.templates.plan.kernel import list_row
 
+DIRECT = tl.constexpr(-1)
+WIDE_COLUMNS = tl.constexpr(32)
 _MOST_DIRECT_SHARES = tl.constexpr(4)
 _LOG2_E = tl.constexpr(1.4426950408889634)
 
@@ -30,6 +32,28 @@ class Matrix(NamedTuple):
     padded_dim: Value
 
 
+class Piece(NamedTuple):
+    """64 rows of a step's dQ, and at most 64 of its columns."""
+
+    row: Value
+    column: Value
+    width: Value
+    part: Value
+    column_in_part: Value
+    offset: Value
+    """Within the step's share of the fp32 buffer."""
+
+
+class Wide(NamedTuple):
+    """The fp32 buffer. It holds piece after piece, each in the order of the registers that computed it."""
+
+    base: Value
+    step_size: Value
+    pieces: Value
+    rows: Value
+    """For each step: where it begins, in rows of WIDE_COLUMNS. Or DIRECT."""
+
+
 class Shares(NamedTuple):
     """How many blocks of keys meet a query."""
 
@@ -37,6 +61,23 @@ class Shares(NamedTuple):
     q_block: Value
     per_block: Value
     everything: Value
+
+
+@triton.jit
+def to_wide_order(tile):
+    """(warp, half, row, eighth, thread, pair) to 16 bytes a thread, which shared memory takes without conflicts."""
+    split = tile.reshape([4, 2, 8, tile.shape[1] // 8, 4, 2])
+    return split.permute((3, 0, 2, 4, 1, 5)).reshape([2 * tile.shape[1], WIDE_COLUMNS])
+
+
+@triton.jit
+def _from_wide_order(values, width: tl.constexpr):
+    return values.reshape([width // 8, 4, 8, 4, 2, 2]).permute((1, 4, 2, 0, 3, 5)).reshape([64, width])
+
+
+@triton.jit
+def _wide_piece(wide, number, piece):
+    return wide.base + (number.to(tl.int64) * wide.step_size + piece.offset) + tl.arange(0, 64 * piece.width)
 
 
 @triton.jit
@@ -70,7 +111,7 @@ def _store(matrix, steps, b, h, first, values):
 
 
 @triton.jit
-def prepare(steps, out, grad_out, lse_log2, grad_lse_log2, shares, statistics, direct, wide, grad_query):
+def prepare(steps, out, grad_out, lse_log2, grad_lse_log2, shares, statistics, wide, grad_query):
     """Computes the rows' statistics, and zeroes the buffer in which their dQ is added up."""
     b, h, first, number = _locate(steps)
     rows = first + tl.arange(0, steps.rows)
@@ -87,18 +128,32 @@ def prepare(steps, out, grad_out, lse_log2, grad_lse_log2, shares, statistics, d
     count = shares.everything if len(shares.counts) == 0 else 0
     for kind in tl.static_range(len(shares.counts)):
         count += tl.load(list_row(shares.counts[kind], b, h, first // shares.q_block)).to(tl.int32) * shares.per_block
-    tl.store(direct + number, count <= _MOST_DIRECT_SHARES)
     if count <= _MOST_DIRECT_SHARES:
+        tl.store(wide.rows + number, DIRECT)
         _store(grad_query, steps, b, h, first, 0.0)
     else:
-        _store(wide, steps, b, h, first, 0.0)
+        tl.store(wide.rows + number, number * (wide.step_size // WIDE_COLUMNS))
+        for piece in tl.static_range(len(wide.pieces)):
+            tl.store(_wide_piece(wide, number, wide.pieces[piece]), 0.0)
 
 
 @triton.jit
-def round_query_gradient(steps, direct, wide, grad_query, scale):
+def _round_piece(steps, piece, values, grad_query, b, h, first):
+    rows, columns = first + piece.row + tl.arange(0, 64)[:, None], piece.column + tl.arange(0, piece.width)[None, :]
+    inside = (rows < steps.length) & (columns < grad_query.dim)
+    rounded = _from_wide_order(values.to(grad_query.view.base.dtype.element_ty), piece.width)
+    tl.store(list_row(grad_query.view, b, h, rows) + columns, rounded, inside)
+
+
+@triton.jit
+def round_query_gradient(steps, wide, grad_query, scale):
     b, h, first, number = _locate(steps)
-    if tl.load(direct + number) == 0:
-        _store(grad_query, steps, b, h, first, _load(wide, steps, b, h, first) * scale)
+    if tl.load(wide.rows + number) != DIRECT:
+        loaded = ()
+        for piece in tl.static_range(len(wide.pieces)):
+            loaded += (tl.load(_wide_piece(wide, number, wide.pieces[piece])),)
+        for piece in tl.static_range(len(wide.pieces)):
+            _round_piece(steps, wide.pieces[piece], loaded[piece] * scale, grad_query, b, h, first)
 
 
 @triton.jit

@@ -6,7 +6,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from flexind.templates.entry import Value
-from flexind.templates.hopper import lanes, tiles
+from flexind.templates.hopper import lanes, queue, tiles
 from flexind.templates.hopper.tiles import ROWS
 from flexind.templates.plan import kernel as planner
 from flexind.templates.plan import words as bits
@@ -23,6 +23,8 @@ class Scores(NamedTuple):
     """From a dot product to a value, or None."""
     linear: Value
     """The offset and the slope, a dot product's units to a column, of a bias that is linear along a row. Or None."""
+    positional: Value
+    """Whether either of those reads the index of a column."""
     unbounded: Value
     flags: Value
     """The second is raised where `varying` meets a bad index. None if it cannot."""
@@ -37,13 +39,15 @@ class Place(NamedTuple):
 
 @gluon.jit
 def mask_words(scores, job, h, place, consumer: gl.constexpr):
-    """This consumer's words for the masked step at `place`."""
+    """This consumer's words for the step at `place`."""
     rows, word = lanes.grid(scores.rule.stepped.tile)
     rows += consumer * ROWS
-    if place < scores.plan.capacity:
+    if place >= job.masked:
+        words = (rows + word) * 0 - (job.count > 0).to(gl.int32)
+    elif place < scores.plan.capacity:
         words = gl.load(planner.words_at(scores.plan, scores.rule, job.plan_line, place) + rows * WORDS_PER_ROW + word)
     else:
-        step = gl.load(planner.step_at(scores.plan, job.plan_line, job.masked, place))
+        step = queue.step_at(scores.plan, job, place)
         rows += job.line * scores.rule.held.tile
         words, _ = bits.evaluate(scores.rule, job.b, h, job.plan_line, job.line, step, rows, word, False)
     return words
@@ -56,14 +60,12 @@ def _query_and_key(rule, rows, columns):
 
 
 @gluon.jit
-def indices(rule, place, words):
-    """The query and the key of each score. Only a masked step can pass the end of its axis."""
+def indices(rule, place):
+    """The query and the key of each score."""
     layout: gl.constexpr = tiles.accumulator_layout(rule.stepped.tile)
     rows = place.row + gl.arange(0, ROWS, gl.SliceLayout(1, layout))[:, None]
     columns = place.column + gl.arange(0, rule.stepped.tile, gl.SliceLayout(0, layout))[None, :]
-    if words is not None:
-        columns = gl.minimum(columns, rule.stepped.length - 1)
-    return _query_and_key(rule, rows, columns)
+    return _query_and_key(rule, rows, gl.minimum(columns, rule.stepped.length - 1))
 
 
 @gluon.jit
@@ -78,7 +80,7 @@ def modify(scores, products, place, words):
         offset, slope = gl.broadcast(bias, offset)[0], gl.broadcast(slope, offset)[0]
         values += lanes.spread(slope, columns) * bits.column_of(lanes.registers(columns)).to(gl.float32)
     if scores.varying is not None:
-        q, kv = indices(scores.rule, place, words)
+        q, kv = indices(scores.rule, place)
         values, fault = scores.varying.function(products, place.b, place.h, q, kv, scores.varying.captures)
         values = gl.broadcast(values, products)[0]
         if scores.flags is not None:

@@ -6,7 +6,7 @@ tensor likewise has one TMA descriptor a part.
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma, warpgroup_mma
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma, warpgroup_mma, warpgroup_mma_wait
 
 from flexind.templates.triton_compat import tma_load, tma_store
 
@@ -33,6 +33,11 @@ def nbytes(descriptor_types):
 @gluon.constexpr_function
 def first_column(descriptor_types, part):
     return sum(earlier.block_type.shape[3] for earlier in descriptor_types.types[:part])
+
+
+@gluon.constexpr_function
+def width_of(descriptor_or_buffer_type):
+    return getattr(descriptor_or_buffer_type, "block_type", descriptor_or_buffer_type).shape[-1]
 
 
 @gluon.jit
@@ -68,14 +73,6 @@ def rows_of(tile, consumer: gl.constexpr):
 
 
 @gluon.jit
-def to_registers(tile, columns: gl.constexpr):
-    loaded = ()
-    for part in gl.static_range(len(tile)):
-        loaded += (tile[part].load(operand_layout(columns)),)
-    return loaded
-
-
-@gluon.jit
 def zeros(columns: gl.constexpr):
     return gl.zeros([ROWS, columns], gl.float32, accumulator_layout(columns))
 
@@ -84,7 +81,7 @@ def zeros(columns: gl.constexpr):
 def zeros_like(descriptors):
     tile = ()
     for part in gl.static_range(len(descriptors)):
-        tile += (zeros(descriptors[part].block_type.shape[3]),)
+        tile += (zeros(width_of(descriptors[part].type)),)
     return tile
 
 
@@ -98,13 +95,20 @@ def start_inner_products(left, right):
 
 
 @gluon.jit
-def start_adding(totals, weights, tile):
+def start_adding(totals, weights, tile, use_totals):
     """Starts totals + weights @ tile, as one group for each part."""
     started = ()
     for part in gl.static_range(len(tile)):
         operand = gl.convert_layout(weights, operand_layout(tile[part].shape[1]), assert_trivial=True)
-        started += (warpgroup_mma(operand, tile[part], totals[part], is_async=True),)
+        started += (warpgroup_mma(operand, tile[part], totals[part], use_acc=use_totals, is_async=True),)
     return started
+
+
+@gluon.jit
+def finish(started, later: gl.constexpr):
+    """Waits for a tile, with `later` groups started after it."""
+    finished = warpgroup_mma_wait(later, deps=started)
+    return (finished,) if len(started) == 1 else finished
 
 
 @gluon.jit
@@ -117,17 +121,16 @@ def times_rows(tile, factors):
 
 
 @gluon.jit
-def stage(buffer, values, pending: gl.constexpr = 0):
-    """Writes a buffer for TMA to read, once all but the last `pending` stores have left theirs."""
+def store_part(descriptors, part: gl.constexpr, buffer, values, b, h, row, pending: gl.constexpr):
+    """Writes the buffer once all but the last `pending` stores have left theirs."""
     tma.store_wait(pending)
     buffer.reshape(values.shape).store(values.to(buffer.dtype))
     fence_async_shared()
+    tma_store(descriptors[part], [b, h, row, first_column(descriptors.type, part)], buffer)
 
 
 @gluon.jit
 def store(descriptors, buffers, tile, b, h, row):
     """Parts take the buffers in turn."""
     for part in gl.static_range(len(tile)):
-        buffer = buffers[part % len(buffers)]
-        stage(buffer, tile[part], len(buffers) - 1)
-        tma_store(descriptors[part], [b, h, row, first_column(descriptors.type, part)], buffer)
+        store_part(descriptors, part, buffers[part % len(buffers)], tile[part], b, h, row, len(buffers) - 1)

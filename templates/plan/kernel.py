@@ -164,8 +164,10 @@ def plan_line(plan, rule, bounds, lists, heads, flags, padded_rows: tl.constexpr
     masked_steps, full_steps = step_at(plan, at, 1, 0), step_at(plan, at, 0, 0)
     undecided, full = 0, 0
     for start in range(0, plan.line_steps, _CHUNK):
-        steps = start + tl.arange(0, _CHUNK)
-        present = steps < plan.line_steps
+        places = start + tl.arange(0, _CHUNK)
+        present = places < plan.line_steps
+        # A query's last keys come first. Most masks keep some of them for every row, which sets the softmax's shift.
+        steps = places if rule.holds_keys else plan.line_steps - 1 - places
         some, every = _classify(rule, bounds, b, h, at, line, tl.where(present, steps, 0), present)
         undecided = _append(masked_steps, undecided, steps, some & ~every)
         full = _append(full_steps, full, steps, every)
