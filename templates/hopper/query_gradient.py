@@ -1,0 +1,67 @@
+"""dQ in the backward: each step's share is computed in pieces, staged in shared memory, and added to memory by TMA.
+
+The last piece of a step is sent during the next one, while the tensor cores are busy: the fence that must come
+between staging and sending takes hundreds of cycles.
+"""
+
+from typing import NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma
+
+from flexind.templates.entry import Value
+from flexind.templates.hopper import rows, tiles
+from flexind.templates.hopper.rows import DIRECT, WIDE_COLUMNS
+from flexind.templates.hopper.tiles import ROWS
+from flexind.templates.triton_compat import reinterpret, thread_barrier, tma_add
+
+NOWHERE = gl.constexpr(-2)
+
+
+class Target(NamedTuple):
+    """Where one piece goes."""
+
+    piece: Value
+    wide: Value
+    direct: Value
+
+
+class Address(NamedTuple):
+    h: Value
+    row: Value
+    wide_row: Value
+    """The step's place in the fp32 buffer, or DIRECT, or NOWHERE when nothing is staged."""
+
+
+@gluon.jit
+def start(piece, grad_scores, key):
+    left = grad_scores.slice(piece.row, ROWS, dim=1).permute((1, 0))
+    right = key[piece.part].slice(piece.column_in_part, piece.width, dim=1)
+    return warpgroup_mma(left, right, tiles.zeros(piece.width), use_acc=False, is_async=True)
+
+
+@gluon.jit
+def buffer_for(descriptor, staging):
+    return reinterpret(staging, descriptor.dtype, descriptor.block_type.shape, descriptor.layout)
+
+
+@gluon.jit
+def stage(target, staging, values, address, scale):
+    if address.wide_row == DIRECT:
+        buffer_for(target.direct, staging).reshape(values.shape).store((values * scale).to(target.direct.dtype))
+    else:
+        buffer_for(target.wide, staging).store(rows.to_wide_order(values))
+
+
+@gluon.jit
+def send(target, staging, b, address):
+    if address.wide_row != NOWHERE:
+        fence_async_shared()
+        thread_barrier()
+        if address.wide_row == DIRECT:
+            where = [b, address.h, address.row + target.piece.row, target.piece.column]
+            tma_add(target.direct, where, buffer_for(target.direct, staging))
+        else:
+            wide_row = address.wide_row + target.piece.offset // WIDE_COLUMNS
+            tma_add(target.wide, [wide_row, 0], buffer_for(target.wide, staging))
