@@ -13,6 +13,9 @@ from torch.nn.attention.flex_attention import create_block_mask
 from flexind.fallbacks import cross_compile
 from flexind.templates import decode, portable
 from flexind.templates.device import Device, Vendor
+from flexind.templates.mods.build import argument, load
+from flexind.templates.mods.program import Mod, Scatter
+from flexind.templates.tensor import Tensor
 
 DEVICES = {
     device.arch: device
@@ -41,6 +44,18 @@ def launches(device, head_dim, dtype, kv_dtype):
     training = call(1000)
     recipes = portable.forward(training.forward()), portable.backward(training.backward())
     return [launch for recipe in (*recipes, decode.forward(call(1).forward())) for launch in recipe.launches]
+
+
+def rare_launches(device):
+    """The branches that plain calls skip. Triton's compiler refuses some code that its interpreter runs."""
+    h, q, kv, grad = *map(argument, ("h", "q", "kv")), argument("grad", torch.float32)
+    table, sums = (Tensor.contiguous(name, torch.float32, (2, 600)) for name in ("table", "sums"))
+    score_mod = Mod((argument("score", torch.float32) + load(table, (h, kv))).node, fault=(q > kv + 900).node)
+    score_grad = Mod(grad.node, scatters=(Scatter(sums, (h.node, kv.node), grad.node),))
+    query, key = (torch.empty(1, *sizes, 16, dtype=torch.float16, device="meta") for sizes in ((2, 3), (1, 600)))
+    mask = create_block_mask(lambda b, h, q, kv: kv < 300 + h, None, 2, 3, 600, "cpu", (2, 24))
+    raw = RawCall(device, query, key, key, mask, score_mod=score_mod, deterministic=True, batch_invariant=True)
+    return decode.forward(raw.forward()).launches + portable.backward(raw.backward(score_grad)).launches
 
 
 def check(arch, head_dim="128", dtype="bfloat16", kv_dtype=None):

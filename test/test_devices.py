@@ -40,6 +40,13 @@ def test_head_dims_are_composed_from_parts():
     assert widths == {1: (16,), 64: (64,), 72: (64, 16), 96: (64, 32), 100: (128,), 192: (128, 64), 320: (256, 64)}
 
 
+def test_rare_branches_compile(run_python):
+    run_python(
+        "from cross_compile import *; device = DEVICES['sm_90']\n"
+        "assert all(cross_compile(launch, device).asm['cubin'] for launch in rare_launches(device))"
+    )
+
+
 def slow(*cases):
     return [pytest.param(case, marks=pytest.mark.slow) for case in cases]
 
@@ -48,7 +55,6 @@ def slow(*cases):
     "case",
     [
         "sm_86:512:bfloat16:float8_e4m3fn",
-        "sm_90:64",
         "gfx942:128",
         *slow(*(f"{arch}:{head_dim}" for arch in DEVICES for head_dim in (64, 128, 256, 512))),
         *slow(*(f"{arch}:{wide}" for arch in DEVICES for wide in ("128:float32", "512:float32", "512:float64"))),
