@@ -6,23 +6,44 @@
 namespace flexind::cpu {
 namespace {
 
+// One tile's sums, to which chunks are added in steps of a word of keys.
 template <class Call>
-class DecodeWorker {
+class Decoder {
  public:
   using Real = typename Call::Real;
-  static constexpr int kFewestRows = kTileRows;
+  using KeyRow = typename decltype(Call::key)::RowType;
 
-  void reserve(const Call& call, const Tiling&, Status& status) { call_ = &call, status_ = &status; }
-
-  void attend(const Jobs& jobs, size_t first, size_t end) {
-    start(jobs.current.tile);
-    for (size_t index = first; index < end; ++index) add(jobs.current.chunks[index]);
+  void start(const Call& call, const Tile& tile, Status& status) {
+    call_ = &call, tile_ = &tile, status_ = &status;
+    const Vec<Real> scale(Units::of_product(call));
+    for (int row = 0; row < kRows; ++row) {
+      const int source = std::min(row, tile.rows - 1);
+      const auto query = call.query.row(tile.b, tile.heads[source], tile.positions[source]);
+      for (int d = 0; d < kKeyDim; d += kSize) (query.template load<Real>(d) * scale).store(queries_[row] + d);
+      peaks_[row] = -kInfinity<Real>, totals_[row] = Vec<Real>(0);
+    }
+    std::memset(sums_, 0, sizeof(sums_));
   }
 
-  template <class Take>
-  void finish(const Take& take) {
-    for (int row = 0; row < tile_->rows; ++row) take(row, RowResult<Real>{peaks_[row], sum_of(totals_[row]), sums_[row]});
+  // `following` is the first key that the thread will read after this chunk.
+  C10_NOINLINE void add(const Chunk& chunk, KeyRow following) {
+    if (mask_.evaluate(*call_, *tile_, chunk, kRows, *status_) == Coverage::kEmpty) return;
+    if constexpr (Mod::kPresent) mod_.bind(call_->score_mod, *call_, *tile_, chunk, *status_);
+    const KeySet live = mask_.summarise({0, kRows}).first;
+    const int end = live.hull().end;
+    for (int word = 0; word < kChunkWords; ++word) {
+      if (!live.words[word]) continue;
+      const int first = word * kWordKeys, next = first + kWordKeys;
+      Step step{chunk.base + first, word, next < end ? key_row(chunk.base + next) : following};
+      for (uint32_t bits = live.words[word]; bits; bits &= bits - 1) step.keys[step.count++] = lowest_bit(bits);
+      multiply_keys(step);
+      for (int row = 0; row < kRows; ++row) update_softmax(step, row);
+      add_values<0>(step);
+    }
   }
+
+  KeyRow key_row(int key) const { return call_->key.row(tile_->b, tile_->kv_head, key); }
+  RowResult<Real> result(int row) const { return {peaks_[row], sum_of(totals_[row]), sums_[row]}; }
 
  private:
   using Mod = decltype(Call::score_mod);
@@ -34,35 +55,10 @@ class DecodeWorker {
 
   // The keys of one word that any row attends to. The others are never read.
   struct Step {
-    int base, word, count = 0, keys[kWordKeys];
+    int base, word;
+    KeyRow following;
+    int count = 0, keys[kWordKeys];
   };
-
-  void start(const Tile& tile) {
-    const Call& call = *call_;
-    tile_ = &tile;
-    const Vec<Real> scale(Units::of_product(call));
-    for (int row = 0; row < kRows; ++row) {
-      const int source = std::min(row, tile.rows - 1);
-      const auto query = call.query.row(tile.b, tile.heads[source], tile.positions[source]);
-      for (int d = 0; d < kKeyDim; d += kSize) (query.template load<Real>(d) * scale).store(queries_[row] + d);
-      peaks_[row] = -kInfinity<Real>, totals_[row] = Vec<Real>(0);
-    }
-    std::memset(sums_, 0, sizeof(sums_));
-  }
-
-  C10_NOINLINE void add(const Chunk& chunk) {
-    if (mask_.evaluate(*call_, *tile_, chunk, kRows, *status_) == Coverage::kEmpty) return;
-    if constexpr (Mod::kPresent) mod_.bind(call_->score_mod, *call_, *tile_, chunk, *status_);
-    const KeySet live = mask_.summarise({0, kRows}).first;
-    for (int word = 0; word < kChunkWords; ++word) {
-      if (!live.words[word]) continue;
-      Step step{chunk.base + word * kWordKeys, word};
-      for (uint32_t bits = live.words[word]; bits; bits &= bits - 1) step.keys[step.count++] = lowest_bit(bits);
-      multiply_keys(step);
-      for (int row = 0; row < kRows; ++row) update_softmax(step, row);
-      add_values<0>(step);
-    }
-  }
 
   // Leaves each dot product as a vector, still to be summed.
   void multiply_keys(const Step& step) {
@@ -75,7 +71,7 @@ class DecodeWorker {
       FLEXIND_UNROLL
       for (int i = 0; i < kAtOnce; ++i) {
         taken[i] = step.keys[std::min(first + i, step.count - 1)];
-        values.row(b, head, step.base + taken[i]).prefetch();
+        values.row(b, head, step.base + taken[i]).prefetch(0, kValueDim);
         FLEXIND_UNROLL
         for (int row = 0; row < kRows; ++row) sums[i][row] = Vec<Real>(0);
       }
@@ -145,9 +141,9 @@ class DecodeWorker {
   void add_values(const Step& step) {
     constexpr int kVectors = std::min(kAtOnce * (kRows == 1 ? 2 : 1), ceil_div(kValueDim - kFirst, kSize));
     constexpr int kNext = kFirst + kVectors * kSize;
-    const auto keys = call_->key;
     const auto values = call_->value;
     const int b = tile_->b, head = tile_->kv_head;
+    const int64_t key_stride = call_->key.strides[2];
     Vec<Real> sums[kRows][kVectors];
     FLEXIND_UNROLL
     for (int i = 0; i < kRows * kVectors; ++i) {
@@ -156,7 +152,7 @@ class DecodeWorker {
     }
     for (int i = 0; i < step.count; ++i) {
       const int key = step.keys[i];
-      if (kFirst == 0) keys.row(b, head, step.base + kWordKeys + key).prefetch();
+      KeyRow{step.following.data + i * key_stride}.prefetch(kFirst * kKeyDim / kValueDim, kNext * kKeyDim / kValueDim);
       FLEXIND_UNROLL
       for (int v = 0; v < kVectors; ++v) {
         const Vec<Real> value = values.row(b, head, step.base + key).template load<Real>(kFirst + v * kSize);
@@ -184,6 +180,63 @@ class DecodeWorker {
   alignas(64) Real sums_[kRows][round_up(kValueDim, kLanes)];
   Vec<Real> totals_[kRows], factors_[kRows];
   Real peaks_[kRows];
+};
+
+// Where the heads of a position lie side by side, one head alone would visit a new page for every row. So several
+// heads take turns, a chunk at a time.
+template <class Call>
+class DecodeWorker {
+ public:
+  static constexpr int kFewestRows = kTileRows;
+
+  static int most_tiles(const Call& call) {
+    const bool side_by_side = call.key.strides[1] < call.key.strides[2];
+    return side_by_side ? int(std::min<int64_t>(call.shape.kv_heads, kMostTiles)) : 1;
+  }
+
+  void reserve(const Call& call, const Tiling& tiling, Status& status) {
+    call_ = &call, tiling_ = &tiling, status_ = &status;
+  }
+
+  // Calls take(job, row, result) for each row.
+  template <class Take>
+  void attend(const Task& task, const Take& take) {
+    int turns = 0;
+    for (int i = 0; i < task.tiles; ++i) {
+      jobs_[i].load(*call_, *tiling_, task.first_tile + i, *status_);
+      if (jobs_[i].tile.rows > 0) decoders_[i].start(*call_, jobs_[i].tile, *status_);
+      shares_[i] = task.share_of(jobs_[i]);
+      turns = std::max(turns, shares_[i].size());
+    }
+    for (int turn = 0; turn < turns; ++turn) {
+      for (int i = 0; i < task.tiles; ++i) take_turn(i, turn, int(task.tiles));
+    }
+    for (int i = 0; i < task.tiles; ++i) {
+      for (int row = 0; row < jobs_[i].tile.rows; ++row) take(jobs_[i], row, decoders_[i].result(row));
+    }
+  }
+
+ private:
+  static constexpr int kMostTiles = 8;
+
+  const Chunk* chunk_of(int i, int turn) const {
+    return turn < shares_[i].size() ? &jobs_[i].chunks[shares_[i].begin + turn] : nullptr;
+  }
+
+  void take_turn(int i, int turn, int tiles) {
+    const Chunk* chunk = chunk_of(i, turn);
+    if (!chunk) return;
+    const int next = (i + 1) % tiles;
+    const Chunk* after = chunk_of(next, turn + (next == 0));
+    decoders_[i].add(*chunk, after ? decoders_[next].key_row(after->base + after->span.begin) : decoders_[i].key_row(0));
+  }
+
+  const Call* call_;
+  const Tiling* tiling_;
+  Status* status_;
+  Job jobs_[kMostTiles];
+  Range shares_[kMostTiles];
+  Decoder<Call> decoders_[kMostTiles];
 };
 
 }  // namespace

@@ -1,4 +1,4 @@
-// Shares a forward pass among the threads, and writes its results. A Worker attends for one tile at a time.
+// Shares a forward pass among the threads, and writes its results. A Worker, of strips.h or decode.h, does the tasks.
 #pragma once
 
 #include "mods.h"
@@ -69,6 +69,16 @@ class SplitResults {
   const std::unique_ptr<Part[]> parts_;
 };
 
+// Some neighbouring tiles, and one of `splits` equal shares of the chunks of each.
+struct Task {
+  int64_t first_tile, tiles, split, splits;
+
+  Range share_of(const Job& job) const {
+    const int64_t chunks = job.chunks.size();
+    return {int(chunks * split / splits), int(chunks * (split + 1) / splits)};
+  }
+};
+
 template <template <class> class WorkerOf, class Call>
 void forward(const Call& call, Status& status) {
   using Worker = WorkerOf<Call>;
@@ -76,22 +86,19 @@ void forward(const Call& call, Status& status) {
   // Several tasks to a thread even out their unequal costs.
   const int64_t wanted = threads > 1 ? 4 * threads : 1;
   const Tiling tiling(call, wanted, Worker::kFewestRows);
-  const int64_t most_splits = Call::kMaySplitKeys ? ceil_div<int64_t>(call.shape.kv_len, 2 * kChunkKeys) : 1;
-  const int64_t splits = std::min(ceil_div(wanted, tiling.count()), most_splits), tasks = tiling.count() * splits;
-  std::vector<Jobs> jobs(std::min<int64_t>(threads, tasks));
-  const auto workers = allocate<Worker>(jobs.size());
-  for (size_t thread = 0; thread < jobs.size(); ++thread) workers[thread].reserve(call, tiling, status);
+  const int64_t most_splits = Call::kMaySplitKeys ? ceil_div<int64_t>(tiling.chunks(), 2) : 1;
+  const int64_t together = std::clamp<int64_t>(tiling.count() * most_splits / wanted, 1, Worker::most_tiles(call));
+  const int64_t groups = ceil_div(tiling.count(), together), splits = std::min(ceil_div(wanted, groups), most_splits);
+  const int64_t busy = std::min<int64_t>(threads, groups * splits);
+  const auto workers = allocate<Worker>(busy);
+  for (int64_t thread = 0; thread < busy; ++thread) workers[thread].reserve(call, tiling, status);
   SplitResults<Call> results(tiling, splits);
 
-  run_tasks(threads, tasks, false, [&](int thread, int64_t task) {
-    const int64_t index = task / splits, split = task % splits;
-    jobs[thread].advance(call, tiling, index, (task + 1) / splits, status);
-    const Tile& tile = jobs[thread].current.tile;
-    if (tile.rows == 0) return;
-    const size_t chunks = jobs[thread].current.chunks.size();
-    workers[thread].attend(jobs[thread], chunks * split / splits, chunks * (split + 1) / splits);
-    workers[thread].finish([&](int row, auto result) {
-      splits == 1 ? write_row(call, tile, row, result) : results.save(index, row, split, result);
+  run_tasks(threads, groups * splits, false, [&](int thread, int64_t number) {
+    const int64_t first = number / splits * together;
+    const Task task{first, std::min(together, tiling.count() - first), number % splits, splits};
+    workers[thread].attend(task, [&](const Job& job, int row, auto result) {
+      splits == 1 ? write_row(call, job.tile, row, result) : results.save(job.index, row, task.split, result);
     });
   });
   if (splits == 1) return;

@@ -56,6 +56,7 @@ C10_NOINLINE void multiply_in_registers(
     FLEXIND_UNROLL
     for (int i = 0; i < kRows * kStripVectors; ++i) sums[i / kStripVectors][i % kStripVectors] = Vec<Real>(0);
     const Real *column = a, *row = b;
+    FLEXIND_UNROLL_FOUR
     for (int step = 0; step < depth; ++step, column += At::a_step, row += At::b_row) {
       Vec<Real> right[kStripVectors];
       FLEXIND_UNROLL

@@ -47,8 +47,9 @@ struct RowPairs {
 
   template <class Source>
   C10_ALWAYS_INLINE void set(int index, Source first, Source second) {
+    constexpr int kPadded = round_up(kDim, kStrip<float>);
     FLEXIND_UNROLL
-    for (int d = 0; d < round_up(kDim, kStrip<float>); d += kLanes) {
+    for (int d = 0; d < kPadded; d += kLanes) {
       const auto word = d < kDim ? pair_up(first.template load<float>(d), second.template load<float>(d)) : 0.f;
       word.store(words[index] + d);
     }

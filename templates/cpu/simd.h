@@ -13,8 +13,10 @@
 
 #if defined(_MSC_VER) && !defined(__clang__)
 #define FLEXIND_UNROLL
+#define FLEXIND_UNROLL_FOUR
 #else
 #define FLEXIND_UNROLL _Pragma("GCC unroll 16")
+#define FLEXIND_UNROLL_FOUR _Pragma("GCC unroll 4")
 #endif
 
 namespace flexind::cpu {

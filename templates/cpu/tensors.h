@@ -42,9 +42,12 @@ struct Row {
     }
   }
 
-  C10_ALWAYS_INLINE void prefetch() const {
+  // The cache lines that begin among these elements.
+  C10_ALWAYS_INLINE void prefetch(int begin, int end) const {
+    constexpr int kLine = kCacheLine / sizeof(T);
+    const int last = kDense ? std::min(end, kDim) : 0;
     FLEXIND_UNROLL
-    for (int byte = 0; byte < kDenseBytes; byte += kCacheLine) prefetch_line(data + byte / sizeof(T));
+    for (int d = round_up(begin, kLine); d < last; d += kLine) prefetch_line(data + d);
   }
 
   T& at(int d) const { return data[kDense ? d : d * stride]; }

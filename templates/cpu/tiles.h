@@ -4,6 +4,7 @@
 #include "tensors.h"
 #include "threads.h"
 
+#include <utility>
 #include <vector>
 
 namespace flexind::cpu {
@@ -146,32 +147,37 @@ void for_each_chunk(const Call& call, const Tile& tile, Status& status, const Vi
   }
 }
 
-// A tile and its chunks. A thread keeps the one that it works on, and the one that it will probably get next.
+// A tile and its chunks.
 struct Job {
   int64_t index = -1;
   Tile tile;
   std::vector<Chunk> chunks;
+
+  // Past the last tile, a job has no rows.
+  template <class Call>
+  C10_NOINLINE void load(const Call& call, const Tiling& tiling, int64_t wanted, Status& status) {
+    if (std::exchange(index, wanted) == wanted) return;
+    chunks.clear();
+    tile.rows = 0;
+    if (index < tiling.count()) tile = tiling.tile(index);
+    if (tile.rows == 0) return;
+    try {
+      for_each_chunk(call, tile, status, [&](const Chunk& chunk) { chunks.push_back(chunk); });
+    } catch (const std::bad_alloc&) {
+      status = kOutOfMemory;
+    }
+  }
 };
 
+// The job that a thread works on, and the one that it will probably get next.
 struct Jobs {
   Job current, next;
 
-  // `next_index` may be past the last tile.
   template <class Call>
-  C10_NOINLINE void advance(const Call& call, const Tiling& tiling, int64_t index, int64_t next_index, Status& status) {
-    std::swap(current, next);
-    for (const auto& [job, wanted] : {std::pair(&current, index), std::pair(&next, next_index)}) {
-      if (std::exchange(job->index, wanted) == wanted) continue;
-      job->chunks.clear();
-      job->tile.rows = 0;
-      if (wanted < tiling.count()) job->tile = tiling.tile(wanted);
-      if (job->tile.rows == 0) continue;
-      try {
-        for_each_chunk(call, job->tile, status, [&chunks = job->chunks](const Chunk& chunk) { chunks.push_back(chunk); });
-      } catch (const std::bad_alloc&) {
-        status = kOutOfMemory;
-      }
-    }
+  void advance(const Call& call, const Tiling& tiling, int64_t index, int64_t next_index, Status& status) {
+    if (next.index == index) std::swap(current, next);
+    current.load(call, tiling, index, status);
+    next.load(call, tiling, next_index, status);
   }
 };
 
