@@ -14,6 +14,7 @@ from torch.nn.attention.flex_attention import BlockMask
 from torch.utils import _pytree as pytree
 
 from flexind.backend import inductor_config
+from flexind.lowerings import compat
 from flexind.mask_inputs import MaskInput
 
 
@@ -48,7 +49,7 @@ def aot_compile(
         named = inspect.signature(module.forward).bind(*given[0], **given[1]).arguments
         dynamic_shapes = _with_masks(named if isinstance(dynamic_shapes, dict) else [*named.values()], dynamic_shapes)
     with torch.no_grad():
-        with _frozen(module), _masks_rebuilt(module, structure, masks):
+        with compat.exporting_views(), _frozen(module), _masks_rebuilt(module, structure, masks):
             program = torch.export.export(
                 module, *structure.unflatten(leaves), dynamic_shapes=dynamic_shapes, strict=False
             )

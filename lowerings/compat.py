@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
+import torch._dynamo.config
 import torch._functorch.config
 import torch.nn.attention.flex_attention
 import torch.nn.attention.varlen
@@ -37,6 +38,11 @@ def hide_tensor_divisors(graph: torch.fx.Graph) -> None:
 def tangents_like_outputs() -> AbstractContextManager[None]:
     """2.11 expects contiguous gradients, and so copies that of a transposed output. Later ones have this default."""
     return torch._functorch.config.patch(guess_tangent_strides_as_outputs=True)
+
+
+def exporting_views() -> AbstractContextManager[None]:
+    """2.11's cache of fake tensors cannot export a mod over a view of a tensor with two dynamic sizes."""
+    return torch._dynamo.config.patch({} if torch.__version__ >= "2.16" else {"fake_tensor_cache_enabled": False})
 
 
 def varlen_out_operators() -> tuple[Any, ...]:

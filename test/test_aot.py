@@ -228,3 +228,37 @@ def test_bad_arguments(tmp_path):
     with pytest.raises(ValueError, match="must have None for a BlockMask"):
         flexind.aot_compile(Documents("cpu"), (x,), {"mask": mask}, dynamic_shapes={"x": None, "mask": {0: Dim.AUTO}})
     assert not list(tmp_path.iterdir())
+
+
+WINDOW = torch.tensor(50)
+
+
+class Segments:
+    def __init__(self, ids):
+        self.tables = {"ids": ids}
+
+    def same(self, b, q, kv):
+        return self.tables["ids"][b, q] == self.tables["ids"][b, kv]
+
+
+def test_captures_are_found_wherever_a_mask_mod_keeps_them(monkeypatch):
+    def attend(fused, masks, attention=flex_attention):
+        q, k, v = fused.unflatten(2, (3, 2, 16)).permute(2, 0, 3, 1, 4)
+        return attention(q, k, v, block_mask=masks["local"])
+
+    def inputs(batch, length, window):
+        monkeypatch.setitem(globals(), "WINDOW", torch.tensor(window))
+        same, sinks = Segments(torch.randint(3, (batch, length)).sort().values).same, torch.tensor(window // 10)
+
+        def mask_mod(b, h, q, kv, *, sinks=sinks):
+            return same(b, q, kv) & ((q - kv < WINDOW) | (kv < sinks))
+
+        return torch.randn(batch, length, 96), {"local": create_block_mask(mask_mod, batch, 1, length, length, "cpu")}
+
+    programs = []
+    monkeypatch.setattr(torch._inductor, "aoti_compile_and_package", lambda program, **_: programs.append(program))
+    shapes = [{0: Dim("batch", max=8), 1: Dim("length", max=512)}, {"local": None}]
+    flexind.aot_compile(attend, inputs(3, 200, 50), dynamic_shapes=shapes)
+    fused, masks = inputs(2, 170, 20)
+    out = programs[0].module()(fused, {"local": flexind.block_mask_inputs(masks["local"])})
+    torch.testing.assert_close(out, attend(fused, masks, dense_flex_attention))

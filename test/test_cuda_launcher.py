@@ -1,5 +1,7 @@
 """Our C launcher against Triton's own, on a driver that only takes notes."""
 
+import ctypes
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from unittest import mock
@@ -8,7 +10,7 @@ import pytest
 import torch
 
 from flexind import fallbacks
-from flexind.fallbacks import cuda
+from flexind.fallbacks import cpp_wrapper, cuda
 from flexind.fallbacks.signature import Signature, arguments
 from flexind.templates.device import Device, Vendor
 from flexind.templates.launch import Descriptor, Kernel, Launch, Pointer, Scalar
@@ -89,6 +91,24 @@ def launch_with_triton(launch, tensors, folder):
     return entry[launch.grid](*map(value, launch.parameters), **dict(launch.kernel.options))
 
 
+SHIMS = f"""
+#include <stdint.h>
+typedef void* AtenTensorHandle;
+static int aoti_torch_get_device_index(AtenTensorHandle, int32_t* device) {{ return *device = 0; }}
+static int aoti_torch_get_current_cuda_stream(int32_t, void** stream) {{ return *stream = (void*){STREAM}, 0; }}
+"""
+
+
+def launch_as_a_package(launch, tensors, folder):
+    signature, library = Signature.of(launch), f"{folder}/package.so"
+    function = cpp_wrapper.gpu_function("probe", signature, cuda.binary(signature, 90).result())
+    values = [f"(void*){tensors[v.name].data_ptr()}" if isinstance(v, Tensor) else str(v) for v in arguments(launch)]
+    entry = f'extern "C" int run() {{ const char* error; return probe({", ".join(values)}, nullptr, &error); }}'
+    source = SHIMS + cuda.LAUNCHER.read_text() + function + entry
+    subprocess.run(["c++", "-shared", "-fPIC", "-xc++", "-", "-o", library], input=source, text=True, check=True)
+    assert ctypes.CDLL(library).run() == 0
+
+
 def check_launcher():
     from mock_cuda import MockDriver
 
@@ -114,6 +134,8 @@ def check_launcher():
     assert run(device=1) == ["load in context 0x2", *ours[1:]]
     assert run(replace(launch, grid=(5, 0))) == []
     assert launch_with_triton(launch, tensors, driver.folder).asm["ptx"] == compiled.asm["ptx"]
+    assert driver.take_log() == ours
+    launch_as_a_package(launch, tensors, driver.folder)
     assert driver.take_log() == ours
 
     def changed(index, parameter):
