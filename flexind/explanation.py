@@ -36,24 +36,25 @@ class Explanation:
         return "\n".join([header, *(f"{line}\n{more}" for line, more in zip(lines, details, strict=True))])
 
     def draw(self, call: int = 0, *, batch: int = 0, head: int = 0, width: int = 64) -> str:
-        """The mask of one forward call as text, with queries downwards. A blank is a tile that has no score to compute.
+        """The mask of one forward call as text, with queries downwards. A blank has no score to compute.
 
         The darker a character, the more of its scores the mask keeps. Tiles share one where `width` demands.
         """
         decision = self.calls[call]
         if decision.probe is None or not decision.probe.has_run:
             raise ValueError(f"call {call} has no mask to draw: it is no forward call that ran on a flexind kernel")
-        batches, heads, q_len, _ = decision.probe.sizes
+        batches, heads, q_len, kv_len = decision.probe.sizes
         if not (0 <= batch < batches and 0 <= head < heads and width > 0):
             raise ValueError(f"call {call} has {batches} batch entries and {heads} heads, and a width must be positive")
         tile = decision.tile or _DEFAULT_TILE
         rows = (range(first, min(first + tile[0], q_len)) for first in range(0, q_len, tile[0]))
         shares = torch.stack([_pool(decision.probe.kept(batch, head, row).float().mean(0), tile[1]) for row in rows])
-        merged = -(-max(shares.shape) // width)
-        shades = (_pool(_pool(shares, merged).T, merged).T * (len(_SHADES) - 1)).ceil().int().tolist()
+        side = -(-max(q_len, kv_len) // width)
+        merged = [-(-max(side, *tile) // extent) for extent in tile]
+        shades = (_pool(_pool(shares, merged[1]).T, merged[0]).T * (len(_SHADES) - 1)).ceil().int().tolist()
         picture = "".join(f"|{''.join(_SHADES[shade] for shade in line)}|\n" for line in shades)
         counts = f"{shares.count_nonzero()} of {shares.numel()} tiles of {tile[0]}x{tile[1]} hold scores"
-        return f"{picture}{counts}, {(shares == 1).sum()} of them full. A character is {merged}x{merged} tiles."
+        return f"{picture}{counts}, {(shares == 1).sum()} of them full. A character is {merged[0]}x{merged[1]} tiles."
 
 
 def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
@@ -86,4 +87,5 @@ def _details(call: Decision) -> str:
 
 def _pool(values: torch.Tensor, size: int) -> torch.Tensor:
     """The means of runs of `size` along the last dimension."""
-    return torch.stack([run.mean(-1) for run in values.split(size, -1)], -1)
+    padded = torch.nn.functional.pad(values, (0, -values.shape[-1] % size), value=torch.nan)
+    return padded.unflatten(-1, (-1, size)).nanmean(-1)

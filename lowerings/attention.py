@@ -6,11 +6,13 @@ import dataclasses
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import sympy
 import torch
 from torch._inductor import ir, lowering
-from torch._inductor.virtualized import V
+from torch._inductor.virtualized import V, ops
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from flexind import fallbacks
 from flexind.lowerings import report
@@ -44,13 +46,14 @@ class Saved:
 
 
 def is_empty(operands: Operands, inputs: Inputs) -> bool:
-    """Whether there is no score at all. If not, there never is: other inputs recompile or raise."""
+    """Whether there is no score at all. If not, only a size that depends on data can make it so at run time."""
     extents = (*inputs.query.get_size()[:3], inputs.key.get_size()[2])
     if any(operands.sizes.guard(sympy.Eq(extent, 0)) for extent in extents):
         report.empty(Site.of(V.graph.current_node))
         return True
     for extent in extents:
-        operands.sizes.require(sympy.Gt(extent, 0), "attention over a size of {} that is not zero", extent)
+        if not free_unbacked_symbols(extent):
+            operands.sizes.require(sympy.Gt(extent, 0), "attention over a size of {} that is not zero", extent)
     return False
 
 
@@ -104,7 +107,7 @@ def lower_forward(
     if options.batch_invariant:
         problem = dataclasses.replace(problem, batch_invariant=True)
     _launch(operands, Forward(problem, *tensors), options)
-    return nodes
+    return tuple(_unless_empty(problem, node, 0 if node is nodes[0] else -math.inf) for node in nodes)
 
 
 def lower_backward(
@@ -134,7 +137,8 @@ def lower_backward(
         *(tensor for _, tensor in grads),
     )
     _launch(operands, call, options)
-    return tuple(_fit(node, operands.nodes[tensor.name]) for (node, _), tensor in zip(grads, inputs, strict=True))
+    nodes = (_unless_empty(problem, node, 0) for node, _ in grads)
+    return tuple(_fit(node, operands.nodes[tensor.name]) for node, tensor in zip(nodes, inputs, strict=True))
 
 
 def _sized(tensor: Tensor, problem: Problem) -> Tensor:
@@ -149,11 +153,30 @@ def _fit(grad: ir.TensorBox, source: ir.IRNode) -> ir.TensorBox:
     return lowering.to_dtype(grad, source.get_dtype())
 
 
+def _doubtful_extent(problem: Problem) -> Size:
+    """Zero in a call whose data leave it no score, where nothing is launched. Otherwise positive."""
+    extents = (problem.batch, problem.heads, problem.q_len, problem.kv_len)
+    from_data = (extent for extent in extents if free_unbacked_symbols(extent))
+    return sympy.prod([extent for extent in from_data if not problem.sizes.known(extent > 0)])
+
+
+def _unless_empty(problem: Problem, node: ir.TensorBox, value: float) -> ir.TensorBox:
+    if (extent := _doubtful_extent(problem)) == 1:
+        return node
+    load, dtype = node.make_loader(), node.get_dtype()
+
+    def element(index: Sequence[sympy.Expr]) -> Any:
+        is_empty = ops.eq(ops.index_expr(extent, torch.int64), ops.constant(0, torch.int64))
+        return ops.where(is_empty, ops.constant(value, dtype), load(index))
+
+    return ir.Pointwise.create(device=node.get_device(), dtype=dtype, inner_fn=element, ranges=node.get_size())
+
+
 def _launch(operands: Operands, call: Forward | Backward, options: Options) -> None:
     recipe = select(call, options.template)
     tunes = fallbacks.tunes() and not call.problem.batch_invariant
     others = alternatives(call, options.template, recipe) if tunes else []
-    fallbacks.emit(recipe, operands.nodes, operands.torch_device, others)
+    fallbacks.emit(recipe, operands.nodes, operands.torch_device, others, unless_zero=_doubtful_extent(call.problem))
     report.taken(Site.of(V.graph.current_node), operands, call, recipe)
 
 

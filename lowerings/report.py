@@ -19,7 +19,7 @@ from flexind.lowerings.operands import Operands, named_arguments
 from flexind.lowerings.options import Options
 from flexind.lowerings.sizes import typical
 from flexind.templates.launch import Recipe
-from flexind.templates.mods.program import in_order
+from flexind.templates.mods.program import INDICES, in_order
 from flexind.templates.mods.ranges import Domain
 from flexind.templates.mods.rectangles import rectangle_tests
 from flexind.templates.problem import Backward, Forward, Problem, Unsupported
@@ -152,7 +152,8 @@ def _describe_mask(problem: Problem) -> str:
         found.append(f"{problem.sparsity.q_block}x{problem.sparsity.kv_block} block lists, {scope}")
     if (mask := problem.mask_mod) is not None:
         loads = {node.value.name for node in in_order([mask.result]) if node.op == "load"}
-        found.append(f"mask of ({', '.join(sorted(mask.depends_on))}), tensors read: {len(loads)}")
+        read = [name for name in INDICES if name in mask.depends_on] + ["tensor"] * len(loads)
+        found.append(f"mask of ({', '.join(read)})")
         if rectangle_tests(mask, Domain.of(problem)).may_keep_any.op != "constant":
             found.append("bounded on a tile from its corners")
         if mask.fault is not None:

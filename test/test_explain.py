@@ -27,7 +27,7 @@ def test_each_call_is_reported_with_its_source_and_its_mask():
     assert not calls
     assert ours.site.location == theirs.site.location == f"{__file__}:{model.__code__.co_firstlineno + 1}"
     assert (ours.template, ours.site.query) == ("cpu", (1, 2, 512, 16))
-    assert ours.mask.startswith("128x128 block lists, shared, mask of (kv, q), tensors read: 1")
+    assert ours.mask.startswith("128x128 block lists, shared, mask of (q, kv, tensor)")
     assert "because it has dropout" in str(explanation) and "1x2x512x16  float32  cpu" in str(explanation)
 
     picture = explanation.draw(explanation.calls.index(ours), width=4).splitlines()

@@ -165,10 +165,12 @@ def test_a_length_that_depends_on_data(target):
         return flex(q, k[:, :, kept], v[:, :, kept])
 
     compiled = target.compile(lambda *args: attend(flex_attention, *args))
-    for share in (0.9, 0.3, 0):
+    for share in (0.9, 0.3):
         keep = torch.rand(200, device=target.device) < share
         inputs = target.qkv(70, 200, requires_grad=True)
         check_function(compiled, lambda *args: attend(dense_flex_attention, *args), *inputs, keep)
+    out = compiled(*inputs, torch.zeros_like(keep))
+    assert not any(tensor.any() for tensor in (out, *torch.autograd.grad(out.sum(), inputs)))
 
 
 @slow
