@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import torch
 from torch._inductor.codegen.cpp_utils import cexpr
-from torch._inductor.codegen.cpp_wrapper_cpu import CppWrapperCpu
 from torch._inductor.virtualized import V
 
 from flexind.fallbacks import cuda
@@ -17,7 +17,7 @@ _CUBIN_LINE_BYTES = 1024
 _ESCAPES = [f"\\{byte:o}" for byte in range(256)]
 
 
-def write_call(wrapper: CppWrapperCpu, call: Call) -> None:
+def write_call(wrapper: Any, call: Call) -> None:
     signature, arch = call.signature, call.arch
     key = repr((signature, arch))
     if key not in wrapper.src_to_kernel:
@@ -71,7 +71,7 @@ def cpu_function(name: str, signature: Signature) -> str:
     )
 
 
-def _define_for_gpu(wrapper: CppWrapperCpu, name: str, signature: Signature, arch: int) -> None:
+def _define_for_gpu(wrapper: Any, name: str, signature: Signature, arch: int) -> None:
     if cuda.LAUNCHER.name not in wrapper.src_to_kernel:
         wrapper.src_to_kernel[cuda.LAUNCHER.name] = "flexind_launch"
         wrapper.define_kernel("flexind_launch", cuda.LAUNCHER.read_text(), gpu=False)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Callable
-from typing import Any, ClassVar
 
 import torch
 from torch._inductor.async_compile import AsyncCompile, get_compile_threads
@@ -24,7 +23,6 @@ _CTYPES = {
 class _Libraries(CppCodeCache):
     """The flags and precompiled header of Inductor's own kernels, without bindings that take no double or status."""
 
-    cache: ClassVar[dict[str, Any]] = {}
     cpp_compile_command_flags = CppPythonBindingsCodeCache.cpp_compile_command_flags
     _get_uncompiled_header = CppPythonBindingsCodeCache._get_uncompiled_header
 

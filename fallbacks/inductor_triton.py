@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch._inductor import ir
-from torch._inductor.codegen.cpp_wrapper_cpu import CppWrapperCpu
 from torch._inductor.codegen.triton import TritonKernel
 from torch._inductor.runtime.hints import DeviceProperties
 from torch._inductor.runtime.triton_heuristics import FixedGrid
@@ -19,7 +18,7 @@ from flexind.fallbacks.signature import GRID_AXES, Address, Call, Signature
 _SETTINGS = ("debug", "sanitize_overflow", "enable_fp_fusion")
 
 
-def write_call(wrapper: CppWrapperCpu, call: Call, device: torch.device) -> None:
+def write_call(wrapper: Any, call: Call, device: torch.device) -> None:
     signature = call.signature
     if device.type == "cpu":
         raise RuntimeError(f"{signature.kernel.name} runs in Triton's interpreter, which a C++ wrapper cannot call")

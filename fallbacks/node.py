@@ -23,6 +23,8 @@ from flexind.templates.tensor import Size, Tensor
 class _Node(ir.ExternKernel):
     """It allocates nothing: its results are written through pointers to buffers that Inductor owns."""
 
+    inputs: Sequence[ir.IRNode]
+
     def __init__(
         self, read: Sequence[ir.IRNode], written: Iterable[ir.IRNode], sizes: Sequence[sympy.Expr], device: torch.device
     ) -> None:

@@ -51,7 +51,7 @@ class _Prologue(ir.ExternKernel):
 
 def _lines(wrapper: Any, inputs: Mapping[int, ir.InputBuffer]) -> Iterator[str]:
     for number, buffer in inputs.items():
-        rank, dtype, device = len(buffer.get_size()), buffer.get_dtype(), buffer.get_device().type
+        rank, dtype, device = len(buffer.get_size()), buffer.get_dtype(), buffer.get_device_or_error().type
         kind = f"{rank}, {wrapper.codegen_dtype(dtype)}, aoti_torch_device_type_{device}()"
         described = f"a {rank}-D {dtype} tensor on {device}"
         yield f'flexind_inputs::check_kind({number}, {buffer.get_name()}, {kind}, "{described}");'

@@ -33,8 +33,9 @@ def packed(recipe: Recipe) -> Recipe:
     def moved(parameter: Parameter) -> Parameter:
         if isinstance(parameter, Scalar) or parameter.tensor.name not in places:
             return parameter
-        name, offset = places[parameter.tensor.name]
-        return replace(parameter, tensor=Part(**vars(parameter.tensor) | {"name": name}, offset_bytes=offset))
+        old = parameter.tensor
+        name, offset = places[old.name]
+        return replace(parameter, tensor=Part(name, old.dtype, old.sizes, old.strides, old.aligned, offset))
 
     launches = tuple(replace(launch, parameters=tuple(map(moved, launch.parameters))) for launch in recipe.launches)
     return replace(recipe, launches=launches, scratch=tuple(buffers))

@@ -23,7 +23,7 @@ class UnboundSymbolError(RuntimeError):
 
 def enclosing_graphs() -> Iterator[Any]:
     """The graph being compiled, then those that it is a branch or a loop of."""
-    graph = V.graph
+    graph: Any = V.graph
     while graph is not None:
         yield graph
         graph = getattr(graph, "parent", None)

@@ -56,7 +56,8 @@ class MaskInput:
     def rebuilt(self, tensors: Sequence[torch.Tensor]) -> Iterator[BlockMask]:
         """The mask of these tensors. Meanwhile its mask_mod reads them in place of the example's captures."""
         lengths, *captures = tensors[len(self._lists) :]
-        lists = dict.fromkeys(_LISTS + _BACKWARD_LISTS) | dict(zip(self._lists, tensors, strict=False))
+        lists: dict[str, Any] = dict.fromkeys(_LISTS + _BACKWARD_LISTS)
+        lists.update(zip(self._lists, tensors, strict=False))
         mask_mod = self._mask.mask_mod
         with contextlib.ExitStack() as undo:
             swap = _Swap(dict(zip(map(id, self._captures), captures, strict=True)), undo)
@@ -66,7 +67,8 @@ class MaskInput:
                     f"the mask_mod uses a tensor of shape {missed[0]} that cannot become an input of the package. "
                     "Let it reach the tensor through a closure, a default, a global, a partial or an attribute"
                 )
-            yield BlockMask(tuple(lengths.shape[:2]), **lists, BLOCK_SIZE=self._mask.BLOCK_SIZE, mask_mod=mask_mod)
+            q_len, kv_len, _ = lengths.shape
+            yield BlockMask((q_len, kv_len), **lists, BLOCK_SIZE=self._mask.BLOCK_SIZE, mask_mod=mask_mod)
 
 
 class _Uses(TorchFunctionMode):

@@ -27,7 +27,7 @@ def check_inputs(graph: fx.Graph, operators: Container[object]) -> None:
 
 def flexind_checked_query(query: ir.TensorBox, key: ir.TensorBox) -> ir.TensorBox:
     # Export assumes that no dynamic size is 0, and attention kernels divide by these.
-    fallbacks.check_package_inputs(query.get_device(), not_zero=[*query.get_size()[:3], key.get_size()[2]])
+    fallbacks.check_package_inputs(query.get_device_or_error(), not_zero=[*query.get_size()[:3], key.get_size()[2]])
     return query
 
 

@@ -40,7 +40,7 @@ def alternatives(call: Forward | Backward, template: Template, selected: Recipe)
 
 
 def _names(call: Forward | Backward, template: Template) -> list[str]:
-    names = _candidates(call.problem.device) if template == "auto" else [template]
+    names: list[str] = _candidates(call.problem.device) if template == "auto" else [template]
     if isinstance(call, Backward):
         return [name for name in names if name != "decode"] or ["portable"]
     return names

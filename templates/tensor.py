@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, TypeAlias
 
 import sympy
 import torch
 from torch.utils._sympy.functions import FloorDiv
 
-Size = sympy.Expr | int
+Size: TypeAlias = sympy.Expr | int
 
 
 @dataclass(frozen=True)
