@@ -4,7 +4,7 @@ import random
 
 import torch
 from oracle import check_attention
-from torch.nn.attention.flex_attention import AuxRequest, create_block_mask, flex_attention
+from torch.nn.attention.flex_attention import AuxRequest, and_masks, create_block_mask, flex_attention, or_masks
 
 
 def pytest_generate_tests(metafunc):
@@ -36,7 +36,7 @@ def draw_mask_mod(rng, batch, q_len, kv_len, device):
         lambda b, h, q, kv: table[q, kv],
     ]
     one, other = rng.sample(masks, 2)
-    return rng.choice([one, lambda *at: one(*at) & other(*at), lambda *at: one(*at) | other(*at)])
+    return rng.choice([one, and_masks(one, other), or_masks(one, other)])
 
 
 def draw_score_mod(rng, heads, q_len, kv_len, dtype, device):
@@ -83,7 +83,8 @@ def test_random_problem(target, seed):
         tensor.requires_grad_(trains)
 
     call = {"score_mod": score_mod, "block_mask": block_mask, "scale": rng.choice([None, None, 0.05, -0.1])}
-    with_lse = rng.random() < 0.3
+    # The operator's log-sum-exp is fp32 whatever the inputs are, and so is its gradient.
+    with_lse = rng.random() < 0.3 and dtype != torch.float64
     compiled = target.compile(flex_attention, dynamic=rng.random() < 0.25)
     out, aux = compiled(*inputs, **call, enable_gqa=True, return_aux=AuxRequest(lse=with_lse))
     check_attention((out, aux.lse) if with_lse else out, *inputs, captures=captures if trains else (), **call)
