@@ -40,6 +40,15 @@ def tangents_like_outputs() -> AbstractContextManager[None]:
     return torch._functorch.config.patch(guess_tangent_strides_as_outputs=True)
 
 
+def guard_dtensor_size(size: int | torch.SymInt) -> None:
+    """Fixes a size that was equated with a Python int, such as a BlockMask's length, and so might be negative.
+
+    2.11 cannot trace an operator on a DTensor whose strides then hold max(1, size).
+    """
+    if torch.__version__ < "2.16" and isinstance(size, torch.SymInt) and not size.node.expr.is_positive:
+        int(size)
+
+
 def exporting_views() -> AbstractContextManager[None]:
     """2.11's cache of fake tensors cannot export a mod over a view of a tensor with two dynamic sizes."""
     return torch._dynamo.config.patch({} if torch.__version__ >= "2.16" else {"fake_tensor_cache_enabled": False})

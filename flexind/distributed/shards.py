@@ -12,6 +12,8 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
+from flexind.lowerings import compat
+
 BATCH, HEADS, SEQUENCE = range(3)
 
 
@@ -41,6 +43,8 @@ class Shards:
         mesh, *others = (tensor.device_mesh for tensor in (query, key, value) if isinstance(tensor, DTensor))
         if any(other != mesh for other in others):
             raise ValueError(f"query, key and value must lie on one device mesh, but they lie on {[mesh, *others]}")
+        for length in (query.size(2), key.size(2)):
+            compat.guard_dtensor_size(length)
         queries, keys = (_on_mesh(tensor, mesh).placements for tensor in (query, key))
         # Cutting up a query is cheaper than gathering keys.
         axes = [
