@@ -12,7 +12,7 @@ from torch.nn.attention.flex_attention import BlockMask, create_block_mask
 
 from flexind.templates import cpu
 from flexind.templates.device import Device, Vendor
-from flexind.templates.mods.build import argument, load
+from flexind.templates.mods.build import apply, argument, load
 from flexind.templates.mods.program import INDICES, Mod, Scatter
 
 DEVICE = Device(Vendor.CPU, "cpu")
@@ -285,3 +285,10 @@ def test_padding_keys_never_fault_in_a_mask():
     run(raws[0], backward=False).check()
     with pytest.raises(RuntimeError, match="mask_mod indexes outside a tensor"):
         run(raws[1], backward=False)
+
+
+def test_a_mod_that_is_singular_at_zero_leaks_nothing_from_padding_rows():
+    root = apply("sqrt", abs(SCORE))
+    raw = RawCall(DEVICE, *qkv(5, 21), score_mod=Mod((root + 0 / root).node))
+    describe_for_oracle(raw, score_mod=lambda score, b, h, q, kv: score.abs().sqrt())
+    run(raw, Mod((GRAD * root / (2 * SCORE)).node)).check()

@@ -247,25 +247,18 @@ C10_ALWAYS_INLINE bool steps_by(V index, int step) {
 }
 
 template <class T, class... V>
-C10_ALWAYS_INLINE auto gather_any(const T* base, Axis<V>... axes) {
+auto gather(const T* base, Axis<V>... axes) {
   const auto offsets = offsets_of(axes...);
   return lanes_of([&](int i) { return op::load(base + offsets[i]); });
 }
 
-template <class T, class... V>
-C10_ALWAYS_INLINE auto gather(const T* base, Axis<V>... axes) {
-  return gather_any(base, axes...);
-}
-
-// Most indices are the key's position, or its distance from the query, in a contiguous dimension.
+// In a contiguous dimension, most indices are the key's position or its distance from the query.
 template <class T, class V>
-C10_ALWAYS_INLINE auto gather(const T* base, Axis<V> along) {
-  if (along.stride == 1) {
-    const T* first = base + items_of(along.index)[0];
-    if (steps_by(along.index, 1)) return load_run(first);
-    if (steps_by(along.index, -1)) return lanes_of([&](int i) { return op::load(first - i); });
-  }
-  return gather_any(base, along);
+C10_ALWAYS_INLINE auto gather_contiguous(const T* base, V index) {
+  const T* first = base + items_of(index)[0];
+  if (steps_by(index, 1)) return load_run(first);
+  if (steps_by(index, -1)) return lanes_of([&](int i) { return op::load(first - i); });
+  return op::gather(base, axis(index, 1));
 }
 
 }  // namespace op

@@ -92,7 +92,7 @@ class Mask {
 
   alignas(64) Word words[kChunkWords][kTileRows];
 
-  // Rows past the tile's last, up to `padded_rows`, repeat it. An empty chunk's words are not written.
+  // Rows past the tile's last, up to `padded_rows`, get no keys. An empty chunk's words are not written.
   C10_NOINLINE Coverage evaluate(const Call& call, const Tile& tile, const Chunk& chunk, int padded_rows, Status& status) {
     Coverage coverage = Coverage::kFull;
     int done = 1;
@@ -107,7 +107,10 @@ class Mask {
       }
       if (coverage == Coverage::kEmpty) return coverage;
     }
-    for (auto& of_rows : words) std::fill(of_rows + done, of_rows + padded_rows, of_rows[done - 1]);
+    for (auto& of_rows : words) {
+      std::fill(of_rows + done, of_rows + tile.rows, of_rows[0]);
+      std::fill(of_rows + tile.rows, of_rows + padded_rows, 0);
+    }
     return coverage;
   }
 

@@ -25,8 +25,12 @@ class _Stage(Enum):
     SCORES = "lanes, for every row"
 
 
+def _has_lanes(node: Node) -> bool:
+    return not node.depends_on.isdisjoint(("kv", "score", "grad"))
+
+
 def _stage(node: Node) -> _Stage:
-    if not node.depends_on & {"kv", "score", "grad"}:
+    if not _has_lanes(node):
         return _Stage.ROW
     return _Stage.KEYS if node.depends_on <= {"b", "kv"} else _Stage.SCORES
 
@@ -67,17 +71,24 @@ class _Printer:
         return self.member((tensor, axis), "int64_t", Node("size", torch.int64, value=step))
 
     def as_lanes(self, node: Node) -> str:
-        return f"op::splat({self.names[node]})" if _stage(node) is _Stage.ROW else self.names[node]
+        return self.names[node] if _has_lanes(node) else f"op::splat({self.names[node]})"
 
     def address(self, base: str, tensor: Tensor, indices: Iterable[Node]) -> list[str]:
         """The base plus all scalar terms, then an axis for each index that has lanes."""
         terms, axes = [base], []
         for axis, index in enumerate(indices):
-            if _stage(index) is _Stage.ROW:
+            if not _has_lanes(index):
                 terms.append(f"int64_t({self.names[index]}) * {self.stride(tensor, axis)}")
             else:
                 axes.append(f"op::axis({self.names[index]}, {self.stride(tensor, axis)})")
         return [" + ".join(terms), *axes]
+
+    def load(self, tensor: Tensor, indices: Sequence[Node]) -> str:
+        base, *axes = self.address(self.member(tensor, f"const {cpp_type(tensor.dtype)}*", tensor), tensor, indices)
+        varying = [(index, step) for index, step in zip(indices, tensor.strides, strict=True) if _has_lanes(index)]
+        if [step for _, step in varying] == [1]:
+            return f"op::gather_contiguous({base}, {self.names[varying[0][0]]})"
+        return f"op::gather({base}, {', '.join(axes)})" if axes else f"op::load({base})"
 
     def expression(self, node: Node) -> str:
         if node.op == "argument":
@@ -87,11 +98,9 @@ class _Printer:
         if node.op == "size":
             return self.member(node, cpp_type(node.dtype), node)
         if node.op == "load":
-            base = self.member(node.value, f"const {cpp_type(node.value.dtype)}*", node.value)
-            address = self.address(base, node.value, node.args)
-            return f"op::{'gather' if address[1:] else 'load'}({', '.join(address)})"
+            return self.load(node.value, node.args)
         function = f"cast<{cpp_type(node.dtype)}>" if node.op == "cast" else _KEYWORDS.get(node.op, node.op)
-        operands = [self.names[arg] if _stage(node) is _Stage.ROW else self.as_lanes(arg) for arg in node.args]
+        operands = [self.as_lanes(arg) if _has_lanes(node) else self.names[arg] for arg in node.args]
         return f"op::{function}({', '.join(operands)})"
 
     def assignments(self, nodes: Iterable[Node]) -> list[str]:
@@ -99,7 +108,8 @@ class _Printer:
 
     def scatter(self, scatter: Scatter) -> str:
         address = ", ".join(self.address("0", scatter.target, scatter.indices))
-        return f"in.sums[{self.targets.index(scatter.target)}].scatter(in.live, {self.as_lanes(scatter.value)}, {address});"
+        number = self.targets.index(scatter.target)
+        return f"in.sums[{number}].scatter(in.live, {self.as_lanes(scatter.value)}, {address});"
 
     def keys_function(self, kept: Sequence[Node]) -> list[str]:
         types = ("Bools" if node.dtype == torch.bool else f"Lanes<Wide<{cpp_type(node.dtype)}>>" for node in kept)

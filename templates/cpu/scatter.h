@@ -39,7 +39,7 @@ class Sum {
   }
 
   template <class V, class... Index>
-  C10_ALWAYS_INLINE void scatter(uint32_t live, V values, int64_t base, op::Axis<Index>... axes) {
+  C10_NOINLINE void scatter(uint32_t live, V values, int64_t base, op::Axis<Index>... axes) {
     const auto items = op::items_of(values);
     if constexpr (sizeof...(axes) == 0) {
       double total = 0;

@@ -86,7 +86,9 @@ class Scores {
     for (int strip = 0; strip < strips(); ++strip) {
       const auto [any, all] = mask.summarise(coverage == Coverage::kFull ? Range{0, 1} : rows_of(strip));
       needed_[strip] = any.hull().widened(kKeyStep<Unit>);
-      unmasked_[strip] = all;
+      // A mod may make NaN of a padding row's zeros, and dK and dV sum over that row too.
+      const bool hides_padding = kBackward && Mod::kPresent && rows_of(strip).size() < kWidth;
+      unmasked_[strip] = hides_padding ? KeySet{} : all;
       for (int word = 0; word < kChunkWords; ++word) live.words[word] |= any.words[word];
     }
     copy = &cache_.get(*call_, *tile_, chunk, live.hull().widened(kKeyStep<Unit>), live);
