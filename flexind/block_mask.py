@@ -89,7 +89,7 @@ def _traced_lists(
     keep = _dense(mask_mod, [torch.ops.flexind.positions(length, device) for length in shape])
     blocks = _static(blocks)
     counts = _counts(keep, blocks)
-    if torch.compiler.is_exporting():
+    if compat.is_exporting():
         # Export refuses a size that is 1 for only some inputs, so such lists get an empty second row or column.
         counts = [count if has_static_value(count) else torch.sym_max(count, 2) for count in counts]
     return torch.ops.flexind.block_lists(keep, blocks, counts, separate_full, [])

@@ -60,6 +60,12 @@ def varlen_out_operators() -> tuple[Any, ...]:
     return () if operator is None else (operator, operator.default)
 
 
+@torch.compiler.assume_constant_result
+def is_exporting() -> bool:
+    """Traced by 2.11's Dynamo, torch's own function says yes under torch.compile too."""
+    return torch.compiler.is_exporting()
+
+
 def add_dq_write_order(block_mask: Any, descending: bool) -> None:
     """Sets the fields that FlashAttention's deterministic backward reads, which a BlockMask of 2.11 lacks."""
     compute = getattr(torch.nn.attention.flex_attention, "_compute_dq_write_order_from_block_mask", None)

@@ -74,20 +74,30 @@ def one_per_head(mods, head_argument):
     return mod
 
 
-def test_masks(target):
+def test_masks(native):
+    check_masks(native, built_in_graph=False)
+
+
+@pytest.mark.slow
+def test_masks_with_lists_built_in_the_graph(target):
+    check_masks(target, built_in_graph=True)
+
+
+def check_masks(target, *, built_in_graph):
     masks = gym_masks(target.device)
     every = one_per_head(masks, 1)
 
     def mask(b, h, q, kv):
         return every(b, h, q, kv)
 
-    def attend(q, k, v):
-        block_mask = flexind.create_block_mask(mask, 1, len(masks), LENGTH, LENGTH, q.device, 32)
-        return flex_attention(q, k, v, block_mask=block_mask), block_mask.kv_num_blocks, block_mask.full_kv_num_blocks
+    def attend(q, k, v, lists):
+        if lists is None:
+            lists = flexind.create_block_mask(mask, 1, len(masks), LENGTH, LENGTH, q.device, 32)
+        return flex_attention(q, k, v, block_mask=lists), lists.kv_num_blocks, lists.full_kv_num_blocks
 
     q, k, v = target.qkv(LENGTH, heads=len(masks))
-    out, partial, full = target.compile(attend)(q, k, v)
     expected = create_block_mask(mask, 1, len(masks), LENGTH, LENGTH, q.device, 32)
+    out, partial, full = target.compile(attend)(q, k, v, None if built_in_graph else expected)
     assert torch.equal(partial, expected.kv_num_blocks) and torch.equal(full, expected.full_kv_num_blocks)
     check_attention(out, q, k, v, mask_mod=mask)
 

@@ -130,8 +130,8 @@ def test_one_package_is_right_from_2_to_2048(native, tmp_path):
 
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
 def test_under_other_backends(backend):
-    arguments = (within(documents(2, 100, "cpu"), torch.rand(100)), 2, 2, 100, 90, "cpu", 16)
-    compiled = torch.compile(flexind.create_block_mask, backend=backend, fullgraph=True)
+    arguments = (within(documents(2, 100, "cpu"), torch.rand(100)), 2, 2, 100, 90, "cpu", (128, 16))
+    compiled = torch.compile(flexind.create_block_mask, backend=backend, fullgraph=True, dynamic=True)
     assert_same(compiled(*arguments), create_block_mask(*arguments))
 
 

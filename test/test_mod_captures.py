@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from conftest import CPU
+from conftest import CPU, TRITON
 from oracle import check_attention
 from torch.nn.attention.flex_attention import flex_attention
 
@@ -39,6 +39,19 @@ def test_a_table_of_more_than_two_to_the_31_entries(target):
     q, k, v = target.qkv(16)
     out = target.compile(lambda *qkv: flex_attention(*qkv, score_mod_of(table)))(q, k, v)
     check_attention(out, q, k, v, score_mod=score_mod_of(table[-16:].clone()))
+
+
+@torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True)
+def test_a_capture_that_turns_out_empty_is_an_error():
+    def attend(q, weights):
+        positive = weights[weights > 0]
+        return flex_attention(q, q, q, lambda score, b, h, i, j: score * positive[h])
+
+    compiled, q = TRITON.compile(attend), TRITON.randn(1, 2, 16, 16)
+    weights = torch.tensor([-1.0, 2, 3], device=q.device)
+    check_attention(compiled(q, weights), q, q, q, score_mod=lambda score, b, h, i, j: score * (h + 2))
+    with pytest.raises(RuntimeError, match="empty tensor"):
+        compiled(q, -weights.abs())
 
 
 @torch.library.custom_op("flexind_test::exp", mutates_args=())

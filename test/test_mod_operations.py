@@ -136,6 +136,10 @@ CAPTURING = {
     "detached": (lambda s, b, h, q, kv, t: s * t[q].detach() + t[kv], bare(16)),
     "literal": (lambda s, b, h, q, kv, t: s * torch.tensor([0.5, 2, 3])[h] + t[torch.arange(2) + q].sum(), bare(17)),
     "integer": (lambda s, b, h, q, kv, t: s * t[t[q]], lambda: torch.randint(-16, 16, (16,))),
+    "search": (
+        lambda s, b, h, q, kv, t: s * torch.bucketize(q, t) + torch.searchsorted(t, kv, right=True),
+        lambda: torch.tensor([1, 4, 4, 9, 13]),
+    ),
     "bool": (lambda s, b, h, q, kv, t: torch.where(t[q, kv], s, 2 * s), lambda: torch.rand(16, 16) < 0.5),
     "bytes": (lambda s, b, h, q, kv, t: s + t[q] * 3, lambda: torch.randint(256, (16,), dtype=torch.uint8)),
 }

@@ -73,7 +73,8 @@ from flexind.templates.mods.triton import bind
 
 def mod(score, b, h, q, kv, table, slopes, temperature, flags):
     floats = "tanh erf sin sqrt log floor maximum exp".split()
-    total = sum(FLOAT_OPERATIONS[name](score * slopes[h], table[h, q] + table[b, kv] + table[q - kv, 0]) for name in floats)
+    bias = table[h, q] + table[b, kv] + table[q - kv, 0]
+    total = sum(FLOAT_OPERATIONS[name](score * slopes[h], bias) for name in floats)
     integers = sum(INTEGER_OPERATIONS[name](q - kv, kv + 1) for name in ("// 3", "% 8", "remainder", "operators"))
     return torch.where(flags[kv] | ((q / (kv + 1)).sqrt() > 2), total / temperature, integers * 0.5)
 
@@ -85,8 +86,8 @@ tiles = [torch.empty(SHAPE), torch.empty(SHAPE), torch.empty(SHAPE, dtype=torch.
 cross_compile(launch("grad", program, tiles, tiles[1:]), Device(Vendor.AMD, "gfx942", wave_size=64))
 
 arguments = {"mod": bind(program, StaticSizes(), "grad", fast=True), "data": Pointer(describe("data", tiles[0]), True)}
-kernel = cross_compile(triton_launch("tile", on_a_tile, arguments, (1,), language="gluon", num_warps=4), Device(Vendor.NVIDIA, "sm_90"))
-print(kernel.asm["ptx"])
+tile = triton_launch("tile", on_a_tile, arguments, (1,), language="gluon", num_warps=4)
+print(cross_compile(tile, Device(Vendor.NVIDIA, "sm_90")).asm["ptx"])
 """
 GLUON_KERNEL = """
 from triton.experimental import gluon

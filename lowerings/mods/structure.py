@@ -153,6 +153,24 @@ def _gather(step: Step, x: Array, dim: int, chosen: Array, **_: Any) -> Array:
     return Array.of(step.shape, lambda i: x.at(_put(i, dim, step.scope.checked(chosen.at(i), x.shape[dim]))))
 
 
+def _search(step: Step, edges: Array, values: Any, *, right: bool = False, side: Any = None, **more: Any) -> Array:
+    """A binary search, which takes the same steps on every lane."""
+    length, sizes = edges.shape[-1], step.scope.sizes
+    bits = sizes.hint(length).bit_length()
+    if more.get("sorter") is not None or not sizes.guard(length < 2**bits):
+        raise Unsupported("it takes a sorter, or its boundaries have no bound on their number")
+
+    def at(index: Index) -> Term:
+        value, below = values.at(index) if isinstance(values, Array) else values, position(0)
+        for bit in reversed(range(bits)):
+            further = minimum(below + 2**bit, size(length))
+            edge = edges.at((*index[: len(edges.shape) - 1], further - 1))
+            below = where(edge > value if right or side == "right" else edge >= value, below, further)
+        return below.to(step.dtype)
+
+    return Array.of(step.shape, at)
+
+
 def _added(step: Step, base: Array | None, values: Array, target: Callable[[Index], Index]) -> Array:
     entries: list[Entry] = [(target(index), value) for index, value in step.scope.entries(values)]
     return Array.sparse(step.shape, [*(step.scope.entries(base) if base else ()), *entries], step.dtype)
@@ -258,6 +276,8 @@ STRUCTURE: dict[str, Callable[..., Any]] = {
     "slice": _slice,
     "cat": _cat,
     "gather": _gather,
+    "searchsorted": _search,
+    "bucketize": lambda step, values, edges, **options: _search(step, edges, values, **options),
     "embedding": lambda step, table, rows, *_: _index(step, table, [rows]),
     "flex_lib::zeros_and_scatter": _zeros_and_scatter,
     "_unsafe_masked_index_put_accumulate": _masked_index_put,
