@@ -204,6 +204,7 @@ def shared_bytes(device: Device, shape: Shape, kind: Pass, tiling: Tiling) -> in
     buffers = tiling.stages
     if device.vendor is Vendor.NVIDIA and not (device.arch in _READS_SHARED and tiling.held >= 64):
         buffers = max(buffers - 1, 1)
+        weights = max(weights, scores * shape.itemsize) * (2 if kind is Pass.GRAD_KEY_VALUE else 1)
     elif device.vendor is Vendor.NVIDIA and device.arch != "sm_90" and kind is not Pass.OUT:
         weights += scores * shape.itemsize * 2
     if device.vendor is Vendor.NVIDIA and device.arch != "sm_90" and shape.itemsize == 4 and shape.tensor_cores:
