@@ -43,7 +43,8 @@ class _FlexAttention(higher_order_ops.FlexAttentionHigherOrderVariable):
             return super()._call_function(tx, args, kwargs)
         from flexind.distributed.flex import sharded_flex_attention
 
-        result = _ShardedFlexAttention(sharded_flex_attention, self.source)._call_function(tx, args, kwargs)
+        variable = _ShardedFlexAttention(sharded_flex_attention, self.source)  # type: ignore[arg-type]
+        result = variable._call_function(tx, args, kwargs)
         _name_the_rank(tx, sharded_flex_attention)
         return result
 

@@ -87,7 +87,7 @@ def _rows(arguments: argparse.Namespace) -> list[Row]:
     standard = cost_rows(device) if arguments.mode == "costs" else list(map(row, standard_workloads(device)))
     by_name = {row.name: row for row in standard}
     patterns = [pattern for text in arguments.rows for pattern in text.split(",") if pattern]
-    chosen = {}
+    chosen: dict[str, Row] = {}
     for pattern in patterns or ([] if arguments.shape else ["*"]):
         # On the CPU "dense" stands for dense_fp32 and dense_bf16.
         names = fnmatch.filter(by_name, pattern) or fnmatch.filter(by_name, f"{pattern}_*")

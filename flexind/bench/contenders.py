@@ -85,7 +85,11 @@ def _compiled(task: Task, contender: Contender) -> Attention:
         function = contender.compile(_sdpa)
         return Attention(functools.partial(function, **_sdpa_arguments(task)))
     call = task.call
-    arguments = {"score_mod": call.score_mod, "block_mask": call.block_mask, "enable_gqa": call.group > 1}
+    arguments: dict[str, Any] = {
+        "score_mod": call.score_mod,
+        "block_mask": call.block_mask,
+        "enable_gqa": call.group > 1,
+    }
     if contender.kind == "fa4":
         arguments["kernel_options"] = {"BACKEND": "FLASH"}
     trains = contender.kind == OURS or call.query.device.type != "cpu"

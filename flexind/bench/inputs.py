@@ -6,6 +6,7 @@ import functools
 import math
 import random
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -78,7 +79,7 @@ def make_block_mask(shape: Shape, pattern: Pattern, device: torch.device) -> Blo
         for mod, rows in _bands(mask_mod, batch, shape.q_len, shape.kv_len)
     ]
     names = "kv_num_blocks", "kv_indices", "full_kv_num_blocks", "full_kv_indices"
-    lists = {name: torch.cat([getattr(band, name) for band in bands], dim=2) for name in names}
+    lists: dict[str, Any] = {name: torch.cat([getattr(band, name) for band in bands], dim=2) for name in names}
     lengths = shape.q_len, shape.kv_len
     return BlockMask.from_kv_blocks(**lists, BLOCK_SIZE=block_size, mask_mod=mask_mod, seq_lengths=lengths)
 

@@ -100,7 +100,7 @@ def evaluate(call: Call, sample: Sample | None = None, *, widen: bool = True) ->
     sums = [torch.zeros_like(tensor, dtype=torch.float64) for tensor in (query, key, value, *stand_ins) if training]
 
     for tile in _tiles(call, sample, mode):
-        places = (tile.queries, tile.keys, tile.keys)
+        places: tuple[Any, ...] = (tile.queries, tile.keys, tile.keys)
         parts = [tensor[at].requires_grad_() for tensor, at in zip((query, key, value), places, strict=True)]
         with torch.set_grad_enabled(training):
             outputs = _attend(call, tile, mode, *parts)
@@ -110,9 +110,9 @@ def evaluate(call: Call, sample: Sample | None = None, *, widen: bool = True) ->
             used = [(y, dy[tile.queries].to(dtype)) for y, dy in zip(outputs, incoming, strict=False) if dy is not None]
             ys, dys = zip(*used, strict=True)
             grads = torch.autograd.grad(ys, [*parts, *stand_ins], dys, materialize_grads=True)
-            for total, at, grad in zip(sums, itertools.chain(places, itertools.repeat(...)), grads, strict=False):
+            for total, at, grad in zip(sums, places + (...,) * len(stand_ins), grads, strict=True):
                 total[at] += grad
-    return Results(*results, *sums[:3], grad_captures=sums[3:])  # type: ignore[misc]
+    return Results(*results, sums[0], sums[1], sums[2], sums[3:]) if training else Results(*results)
 
 
 def dense_flex_attention(

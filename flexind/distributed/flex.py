@@ -22,7 +22,7 @@ def sharded_flex_attention(
     score_mod: Callable[..., Tensor],
     block_mask: tuple[Any, ...],
     scale: float,
-    kernel_options: dict[str, Any],
+    kernel_options: Any,
     score_captures: tuple[Any, ...] = (),
     mask_captures: tuple[Any, ...] = (),
     *,

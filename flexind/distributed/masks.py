@@ -14,7 +14,7 @@ from flexind.distributed.shards import BATCH, HEADS, Span
 from flexind.lowerings.block_lists import transpose_list
 from flexind.lowerings.flex import NO_MASK_BLOCK
 
-Lists = tuple[tuple[Tensor, Tensor], ...]
+Lists = tuple[tuple[Tensor, ...], ...]
 """Counts (batch, heads, lines) and indices of the partial blocks, then those of the full ones if there are any."""
 
 

@@ -46,12 +46,8 @@ class Shards:
         for length in (query.size(2), key.size(2)):
             compat.guard_dtensor_size(length)
         queries, keys = (_on_mesh(tensor, mesh).placements for tensor in (query, key))
-        # Cutting up a query is cheaper than gathering keys.
-        axes = [
-            _split_axis(ours, (BATCH, HEADS, SEQUENCE)) or _split_axis(theirs, (BATCH, HEADS)) or [None]
-            for ours, theirs in zip(queries, keys, strict=True)
-        ]
-        return cls(mesh, tuple(axis for (axis,) in axes), tuple(query.shape[:3]), query.stride(1) < query.stride(2))
+        axes = tuple(map(_split_axis, queries, keys))
+        return cls(mesh, axes, tuple(query.shape[:3]), query.stride(1) < query.stride(2))
 
     def mesh_dims(self, axis: int) -> list[int]:
         """Those that split the axis, outermost first."""
@@ -146,5 +142,8 @@ def _on_mesh(tensor: Tensor, mesh: DeviceMesh) -> DTensor:
     return tensor if isinstance(tensor, DTensor) else DTensor.from_local(tensor, mesh)
 
 
-def _split_axis(placement: Placement, axes: Sequence[int]) -> list[int]:
-    return [axis for axis in axes if type(placement) is Shard and placement.dim == axis]
+def _split_axis(query: Placement, key: Placement) -> int | None:
+    if type(query) is Shard and query.dim in (BATCH, HEADS, SEQUENCE):
+        return query.dim
+    # Cutting up a query is cheaper than gathering keys.
+    return key.dim if type(key) is Shard and key.dim in (BATCH, HEADS) else None
