@@ -60,7 +60,8 @@ def create_block_mask(
         lists = _eager_lists(mask_mod, shape, device, blocks, separate_full_blocks, compiled=_compile)
     if not separate_full_blocks:
         lists = [*lists[:2], None, None, *lists[4:6], None, None]
-    mask = BlockMask((Q_LEN, KV_LEN), *lists, BLOCK_SIZE=blocks, mask_mod=mask_mod)
+    fields: list[Any] = [(Q_LEN, KV_LEN), *lists, blocks, mask_mod]
+    mask = BlockMask(*fields)
     if compute_dq_write_order:
         compat.add_dq_write_order(mask, dq_kv_order)
     return mask
@@ -79,7 +80,7 @@ def _dense(mask_mod: MaskMod, indices: list[torch.Tensor]) -> torch.Tensor:
     return keep
 
 
-def _counts(keep: torch.Tensor, blocks: tuple[int, ...]) -> list[int]:
+def _counts(keep: torch.Tensor, blocks: tuple[int, ...]) -> list[Any]:
     return [(keep.shape[2 + axis] + blocks[axis] - 1) // blocks[axis] for axis in (0, 1)]
 
 
@@ -126,7 +127,8 @@ def _kept_by_pieces(
     counts = [-(-length // unit) for length, unit in zip(shape, units, strict=True)]
     kept = torch.empty(counts, dtype=torch.int32, device=device)
     indices = [torch.arange(length, device=device) for length in shape]
-    cuts, room = [], scores // math.prod(blocks)
+    cuts: list[list[slice]] = []
+    room = scores // math.prod(blocks)
     for count in reversed(counts):
         step = max(min(count, room), 1)
         cuts.insert(0, [slice(start, start + step) for start in range(0, count, step)])

@@ -53,14 +53,15 @@ def _with_our_kernels(options: Options, arguments: dict[str, Any]) -> tuple:
     tensors = (operands.bind(f"mask_capture_{i}", node) for i, node in enumerate(arguments["captures"]))
     values = (leaf.meta["val"] for leaf in leaves)
     captures = [next(tensors) if isinstance(value, torch.Tensor) else expression(value) for value in values]
-    domain = Domain(operands.sizes, *map(operands.sizes.simplify, arguments["keep"].get_size()))
+    batch, heads, q_len, kv_len = map(operands.sizes.simplify, arguments["keep"].get_size())
+    domain = Domain(operands.sizes, batch, heads, q_len, kv_len)
 
     def side(length: Size, axis: int) -> Side:
         block, count = int(arguments["blocks"][axis]), operands.sizes.simplify(arguments["counts"][axis])
         return Side(length, block, count, FloorDiv(sympy.sympify(length), block) if arguments["separate_full"] else 0)
 
     mask = mods.dense_mask(graph, captures, domain)
-    request = Request("lists", domain, mask, side(domain.q_len, 0), side(domain.kv_len, 1))
+    request = Request("lists", domain, mask, side(q_len, 0), side(kv_len, 1))
     recipe = select_block_mask(request, operands.device, options.template)
     results = [operands.allocate(tensor.name, tensor.dtype, tensor.sizes)[0] for tensor in request.outputs]
     fallbacks.emit(recipe, operands.nodes, operands.torch_device)

@@ -8,6 +8,7 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Iterable, Sequence
+from typing import TypeAlias
 
 import sympy
 import torch
@@ -22,7 +23,7 @@ from flexind.templates.mods.ranges import Domain, simplify, simplify_nodes
 from flexind.templates.problem import Unsupported
 from flexind.templates.tensor import Sizes, Tensor
 
-Capture = Tensor | sympy.Basic | int | float
+Capture: TypeAlias = Tensor | sympy.Basic | int | float
 
 
 def score_mod(graph: fx.GraphModule, captures: Sequence[Capture], domain: Domain) -> Mod | None:

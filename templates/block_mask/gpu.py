@@ -29,7 +29,7 @@ def recipe(request: Request, *, shared: bool = False) -> Recipe:
     verdict, summaries = request.analyse()
     launches: list[Launch] = []
 
-    def launch(name: str, programs: Size, tree: dict[str, Any], **options: int | bool) -> None:
+    def launch(name: str, programs: Size, tree: dict[str, Any], **options: Any) -> None:
         body = getattr(kernels, name)
         launches.append(triton_launch(f"mask_{name}", body, tree, (programs,), shared=shared, **options))
 

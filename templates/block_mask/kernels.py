@@ -7,6 +7,7 @@ import triton.language as tl
 
 from flexind.templates.block_mask import request
 from flexind.templates.entry import Value
+from flexind.templates.mods.triton import BoundMod
 
 _UNDECIDED, _FULL = tl.constexpr(request.UNDECIDED), tl.constexpr(request.FULL)
 _EMPTY, _PARTIAL = tl.constexpr(request.EMPTY), tl.constexpr(request.PARTIAL)
@@ -29,14 +30,14 @@ class Summary(NamedTuple):
 
 
 @triton.jit
-def _positions(axis, block, start):
+def _positions(axis: Axis, block: tl.tensor, start: tl.tensor) -> tl.tensor:
     """Those past the block's end repeat its last, which changes no minimum or maximum."""
     first = block * axis.block
     return first + tl.minimum(start + tl.arange(0, axis.tile), tl.minimum(axis.length - first, axis.block) - 1)
 
 
 @triton.jit
-def _extreme(summary, b, h, block, start):
+def _extreme(summary: Summary, b: tl.tensor, h: tl.tensor, block: tl.tensor, start: tl.tensor) -> tl.tensor:
     positions = _positions(summary.axis, block, start)
     values, _ = summary.term.function(b, h, 0, positions, summary.term.captures)
     values, _ = tl.broadcast(values, positions)
@@ -44,7 +45,7 @@ def _extreme(summary, b, h, block, start):
 
 
 @triton.jit
-def _summarise(summary, which, heads, block):
+def _summarise(summary: Summary, which: tl.tensor, heads: tl.tensor, block: tl.tensor) -> None:
     if block < summary.axis.blocks:
         extreme = _extreme(summary, which // heads, which % heads, block, 0)
         for start in range(summary.axis.tile, summary.axis.block, summary.axis.tile):
@@ -54,13 +55,15 @@ def _summarise(summary, which, heads, block):
 
 
 @triton.jit
-def summarise(summaries, heads, blocks):
+def summarise(summaries: tuple, heads: tl.tensor, blocks: tl.tensor) -> None:
     for i in tl.static_range(len(summaries)):
         _summarise(summaries[i], tl.program_id(0) // blocks, heads, tl.program_id(0) % blocks)
 
 
 @triton.jit
-def _evaluate(mask, queries, keys, b, h, row, column):
+def _evaluate(
+    mask: BoundMod, queries: Axis, keys: Axis, b: tl.tensor, h: tl.tensor, row: tl.tensor, column: tl.tensor
+) -> tl.tensor:
     """The kind of one block, from all its scores."""
     kept = tl.zeros((queries.tile, keys.tile), tl.int1)
     dropped, faults = kept, kept
@@ -74,7 +77,15 @@ def _evaluate(mask, queries, keys, b, h, row, column):
 
 
 @triton.jit
-def classify(mask, verdict, queries, keys, heads, kinds, width: tl.constexpr):
+def classify(
+    mask: BoundMod,
+    verdict: BoundMod,
+    queries: Axis,
+    keys: Axis,
+    heads: tl.tensor,
+    kinds: tl.tensor,
+    width: tl.constexpr,
+) -> None:
     """A program takes `width` blocks of a row."""
     parts = tl.cdiv(keys.blocks, width)
     line, columns = tl.program_id(0) // parts, tl.program_id(0) % parts * width + tl.arange(0, width)
@@ -88,14 +99,30 @@ def classify(mask, verdict, queries, keys, heads, kinds, width: tl.constexpr):
 
 
 @triton.jit
-def _chosen(kinds, step, entry, entries, line_may_be_full, wanted: tl.constexpr):
+def _chosen(
+    kinds: tl.tensor,
+    step: tl.tensor,
+    entry: tl.tensor,
+    entries: Axis,
+    line_may_be_full: tl.tensor,
+    wanted: tl.constexpr,
+) -> tl.tensor:
     kind = tl.load(kinds + entry.to(tl.int64) * step, entry < entries.blocks, _EMPTY)
     kind = tl.where((kind == _FULL) & ~(line_may_be_full & (entry < entries.may_be_full)), _PARTIAL, kind)
     return (kind == wanted).to(tl.int32)
 
 
 @triton.jit
-def _list_line(kinds, line_step, entry_step, lines, entries, outputs, line, width: tl.constexpr):
+def _list_line(
+    kinds: tl.tensor,
+    line_step: tl.tensor,
+    entry_step: tl.tensor,
+    lines: Axis,
+    entries: Axis,
+    outputs: tuple,
+    line: tl.tensor,
+    width: tl.constexpr,
+) -> None:
     own = line % lines.blocks
     kinds += (line - own).to(tl.int64) * entries.blocks + own.to(tl.int64) * line_step
     for full in tl.static_range(2):
@@ -116,7 +143,9 @@ def _list_line(kinds, line_step, entry_step, lines, entries, outputs, line, widt
 
 
 @triton.jit
-def list_blocks(kinds, queries, keys, by_query, by_key, rows, width: tl.constexpr):
+def list_blocks(
+    kinds: tl.tensor, queries: Axis, keys: Axis, by_query: tuple, by_key: tuple, rows: tl.tensor, width: tl.constexpr
+) -> None:
     """The first `rows` programs list a row of blocks each, and any others a column."""
     if tl.program_id(0) < rows:
         _list_line(kinds, keys.blocks, 1, queries, keys, by_query, tl.program_id(0), width)

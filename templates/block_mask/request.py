@@ -95,8 +95,9 @@ class Request:
         for each in tests.summaries:
             stored = self._tensor(each.name, each.term.dtype, sides[each.side])
             values[argument(each.name, stored.dtype)] = load(stored, (b, h, argument(each.side)))
-            term = Mod(*substitute([each.term], {q.node: kv.node}))
+            term = Mod(substitute([each.term], {q.node: kv.node})[0])
             summaries.append(BlockSummary(sides[each.side], term, each.reduction == "maximum", stored))
         decided = where(Term(tests.may_keep_any), constant(UNDECIDED, torch.int32), EMPTY)
         kind = where(inside, where(Term(tests.keeps_all), FULL, decided), EMPTY)
-        return Mod(*substitute([kind.node], {old.node: new.node for old, new in values.items()})), tuple(summaries)
+        (verdict,) = substitute([kind.node], {old.node: new.node for old, new in values.items()})
+        return Mod(verdict), tuple(summaries)
