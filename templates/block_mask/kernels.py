@@ -55,7 +55,7 @@ def _summarise(summary: Summary, which: tl.tensor, heads: tl.tensor, block: tl.t
 
 
 @triton.jit
-def summarise(summaries: tuple, heads: tl.tensor, blocks: tl.tensor) -> None:
+def summarise(summaries: tl.tuple, heads: tl.tensor, blocks: tl.tensor) -> None:
     for i in tl.static_range(len(summaries)):
         _summarise(summaries[i], tl.program_id(0) // blocks, heads, tl.program_id(0) % blocks)
 
@@ -119,7 +119,7 @@ def _list_line(
     entry_step: tl.tensor,
     lines: Axis,
     entries: Axis,
-    outputs: tuple,
+    outputs: tl.tuple,
     line: tl.tensor,
     width: tl.constexpr,
 ) -> None:
@@ -144,7 +144,13 @@ def _list_line(
 
 @triton.jit
 def list_blocks(
-    kinds: tl.tensor, queries: Axis, keys: Axis, by_query: tuple, by_key: tuple, rows: tl.tensor, width: tl.constexpr
+    kinds: tl.tensor,
+    queries: Axis,
+    keys: Axis,
+    by_query: tl.tuple,
+    by_key: tl.tuple,
+    rows: tl.tensor,
+    width: tl.constexpr,
 ) -> None:
     """The first `rows` programs list a row of blocks each, and any others a column."""
     if tl.program_id(0) < rows:
