@@ -61,7 +61,7 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Expla
     """Compiles and runs the call once under `flexind.config`, but never strictly. Backwards are only compiled."""
     # Dynamo keeps what it compiled on the code object, so a new one is neither served by nor added to an older cache.
     fresh = types.FunctionType(_call.__code__.replace(), globals())
-    options = {"flexind.strict": False, "fx_graph_cache": False, "fx_graph_remote_cache": False}
+    options: dict[str, Any] = {"flexind.strict": False, "fx_graph_cache": False, "fx_graph_remote_cache": False}
     with (
         torch._functorch.config.patch(enable_autograd_cache=False, force_non_lazy_backward_lowering=True),
         report.recording() as decisions,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import sympy
 import torch
@@ -12,8 +13,8 @@ from flexind.lowerings.operands import Operands, broadcast, inline
 from flexind.templates.problem import BlockList, BlockLists, Problem, Sparsity
 from flexind.templates.tensor import Size, ceil_div
 
-Lists = Sequence[ir.TensorBox | None]
-"""Counts and indices of the partial blocks, then those of the full ones or None twice."""
+Lists = Sequence[Any]
+"""Inductor's nodes: counts and indices of the partial blocks, then those of the full ones or None twice."""
 
 
 def sparsity_of(

@@ -17,6 +17,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from flexind.lowerings import attention, mods
 from flexind.lowerings.attention import Inputs, Saved
 from flexind.lowerings.block_lists import sparsity_of
+from flexind.lowerings.nodes import positional
 from flexind.lowerings.operands import Operands, dim_order
 from flexind.lowerings.options import Options
 from flexind.templates.mods.ranges import Domain
@@ -83,7 +84,7 @@ def _start(inputs: Inputs, settings: _Settings) -> Operands:
     """Of stock's kernel_options, only the choice of a backend binds us. The others tune stock's kernels."""
     if (backend := settings.kernel_options.get("BACKEND", "AUTO")) != "AUTO":
         raise Unsupported(f"kernel_options asks for BACKEND={backend!r}")
-    return Operands(inputs.query.get_device())
+    return Operands(inputs.query.get_device_or_error())
 
 
 def _describe(
@@ -134,7 +135,7 @@ def _capture_sums(
 ) -> list[ir.TensorBox | None]:
     """A zeroed accumulator for each capture that has a gradient."""
     # The joint graph returns the gradients of the score and of the four indices first.
-    grads = joint.graph_module.graph.output_node().args[0][5:]
+    grads = positional(joint.graph_module.graph.output_node())[0][5:]
     dtype = attention.score_dtype(inputs.query.get_dtype())
     return [
         None if grad is None else operands.full(capture.get_size(), 0, dtype)

@@ -21,7 +21,7 @@ from torch._inductor.virtualized import V
 import flexind
 from flexind import fallbacks, lowerings, templates
 from flexind.lowerings import block_mask, compat, flex, package, report, sdpa, sdpa_nodes, varlen
-from flexind.lowerings.operands import by_name
+from flexind.lowerings.nodes import by_name, retarget
 from flexind.lowerings.options import Options
 from flexind.templates.problem import Unsupported
 
@@ -58,22 +58,18 @@ class AttentionPass(CustomGraphPass):
         return repr((_source_hash(), self.options, keys)) if all(keys) else None
 
 
-def _retarget(graph: torch.fx.Graph, options: Options) -> None:
+def _point_at_lowerings(graph: torch.fx.Graph, options: Options) -> None:
     block_mask.name_captures(graph)
     package.check_inputs(graph, {_FLEX[0], torch.ops.flexind.sdpa.default, *sdpa_nodes.FORWARDS})
     for node in list(graph.nodes):
         if node.op == "call_function" and node.target in LOWERINGS:
-            # A new node, because the graph's index of targets would not notice an assignment.
-            with graph.inserting_before(node):
-                ours = graph.call_function(_lowering(node.target, options), node.args, node.kwargs)
-            node.replace_all_uses_with(ours, propagate_meta=True)
-            graph.erase_node(node)
+            retarget(node, _lowering(node.target, options))
 
 
 HOOKS: dict[str, Callable[[torch.fx.Graph, Options], None]] = {
     "joint_custom_pre_pass": lambda graph, _: compat.hide_tensor_divisors(graph),
     "joint_custom_post_pass": sdpa_nodes.rewrite,
-    "post_grad_custom_post_pass": _retarget,
+    "post_grad_custom_post_pass": _point_at_lowerings,
 }
 
 

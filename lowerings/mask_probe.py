@@ -106,8 +106,8 @@ def receive(key: int, tensors: Sequence[torch.Tensor], values: Sequence[int]) ->
 
 class _Tap(ir.ExternKernel):
     def __init__(self, key: int, nodes: list[ir.IRNode], symbols: list[sympy.Symbol], device: torch.device) -> None:
-        self.key = key
-        super().__init__(None, ir.NoneLayout(device=device), self.unwrap_storage(nodes), symbols)
+        self.key, self.nodes = key, [self.unwrap_storage_for_input(node) for node in nodes]
+        super().__init__(None, ir.NoneLayout(device=device), self.nodes, symbols)
         self.name = V.graph.register_buffer(self)
         V.graph.register_operation(self)
 
@@ -115,6 +115,6 @@ class _Tap(ir.ExternKernel):
         return True
 
     def codegen(self, wrapper: Any) -> None:
-        tensors = ", ".join(node.codegen_reference() for node in self.inputs)
+        tensors = ", ".join(node.codegen_reference() for node in self.nodes)
         wrapper.add_import_once(f"import {__name__}")
         wrapper.writeline(f"{self.name} = {__name__}.receive({self.key}, [{tensors}], {list(self.constant_args)})")

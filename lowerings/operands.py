@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import sympy
 import torch
-from torch import fx
 from torch._inductor import ir, lowering
 from torch._inductor.decomposition import select_decomp_table
 from torch._inductor.utils import convert_shape_to_symint
@@ -36,7 +35,7 @@ class Operands:
 
     def bind(self, name: str, node: ir.IRNode) -> Tensor:
         if node.get_device() != self.torch_device:
-            node = lowering.to_device(node, self.torch_device)
+            node = lowering.to_device(cast(ir.TensorBox, node), self.torch_device)
         node = ir.ExternKernel.realize_input(node)
         # Until a layout is frozen, Inductor may still change its strides.
         _, layout = ir.as_storage_and_layout(node, freeze=True)
@@ -83,17 +82,7 @@ def broadcast(tensor: Tensor, sizes: Sequence[Size]) -> Tensor:
 
 def dim_order(traced: torch.Tensor) -> list[int]:
     """The dimensions of a (batch, heads, length, head dim) tensor, outermost first, but with the head dim last."""
-    return [*sorted(range(3), key=lambda axis: -typical(traced.stride(axis))), 3]
-
-
-def named_arguments(node: fx.Node) -> dict[str, Any]:
-    """Every argument of an operator's node by name, defaults included."""
-    return by_name(getattr(node.target, "operator", node.target), node.args, node.kwargs)
-
-
-def by_name(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
-    defaults = {argument.name: argument.default_value for argument in operator._schema.arguments}
-    return defaults | dict(zip(defaults, args, strict=False)) | kwargs
+    return [*sorted(range(3), key=lambda axis: -typical(traced.stride()[axis])), 3]
 
 
 def inline(function: Callable[..., Any], *arguments: ir.IRNode | Size | None) -> Any:

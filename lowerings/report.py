@@ -6,6 +6,7 @@ import contextlib
 import contextvars
 import functools
 import logging
+import os
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -14,8 +15,10 @@ from typing import Any
 import torch
 from torch._inductor.virtualized import V
 
+import flexind
 from flexind.lowerings.mask_probe import MaskProbe
-from flexind.lowerings.operands import Operands, named_arguments
+from flexind.lowerings.nodes import named_arguments, operator_of, positional, traced
+from flexind.lowerings.operands import Operands
 from flexind.lowerings.options import Options
 from flexind.lowerings.sizes import typical
 from flexind.templates.launch import Recipe
@@ -51,11 +54,10 @@ class Site:
 
     @classmethod
     def of(cls, node: torch.fx.Node) -> Site:
-        operator = getattr(node.target, "operator", node.target)
-        inputs = node.args[:3]
+        operator, inputs = operator_of(node), positional(node)[:3]
         if isinstance(operator, torch._ops.OpOverload):
             inputs = tuple(named_arguments(node)[name] for name in ("query", "key", "value"))
-        return cls.at(operator, node.meta, *(one.meta["val"] for one in inputs))
+        return cls.at(operator, node.meta, *map(traced, inputs))
 
     @classmethod
     def at(cls, operator: Any, meta: Mapping[str, Any], *inputs: torch.Tensor) -> Site:
@@ -138,9 +140,10 @@ def _note(decision: Decision) -> None:
 
 
 def _location(stack_trace: str) -> str:
-    """The innermost frame outside torch, else the innermost one."""
-    frames = re.findall(r'File "(.+)", line (\d+)', stack_trace)
-    outside = [frame for frame in frames if not frame[0].startswith(torch.__path__[0])]
+    """The innermost frame outside torch, else the innermost one. Ours do not count."""
+    ours, torchs = (package.__path__[0] + os.sep for package in (flexind, torch))
+    frames = [frame for frame in re.findall(r'File "(.+)", line (\d+)', stack_trace) if not frame[0].startswith(ours)]
+    outside = [frame for frame in frames if not frame[0].startswith(torchs)]
     return ":".join((outside or frames)[-1]) if frames else ""
 
 

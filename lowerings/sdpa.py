@@ -15,6 +15,7 @@ from torch._inductor.virtualized import V
 
 from flexind.lowerings import attention
 from flexind.lowerings.attention import Inputs, Saved
+from flexind.lowerings.nodes import positional
 from flexind.lowerings.operands import Operands, dim_order, inline, once
 from flexind.lowerings.options import Options
 from flexind.lowerings.sdpa_operator import last_key, row_shift, visible
@@ -49,7 +50,7 @@ class _Call:
 
 def forward(options: Options, arguments: dict[str, Any]) -> tuple:
     call = _Call.of(arguments)
-    operands = Operands(call.inputs.query.get_device())
+    operands = Operands(call.inputs.query.get_device_or_error())
     if attention.is_empty(operands, call.inputs):
         return attention.empty_forward(operands, call.inputs)
     out, lse_log2 = attention.lower_forward(operands, _describe(operands, call), options, arguments["order"])
@@ -62,7 +63,7 @@ def forward(options: Options, arguments: dict[str, Any]) -> tuple:
 def backward(options: Options, arguments: dict[str, Any]) -> tuple:
     call, mask_grad = _Call.of(arguments), arguments["mask_grad"]
     saved = Saved(arguments["out"], arguments["lse_log2"], arguments["grad_out"])
-    operands = Operands(call.inputs.query.get_device())
+    operands = Operands(call.inputs.query.get_device_or_error())
     traced = V.graph.current_node.meta["val"]
     dtype = attention.score_dtype(traced[0].dtype)
     grad_mask = operands.full(call.mask.get_size() if call.mask is not None and mask_grad else [0], 0, dtype)
@@ -84,7 +85,7 @@ def _describe(operands: Operands, call: _Call) -> Problem:
     domain, tests, score_mod = Domain.of(problem), [], None
     if call.causal is not None:
         tests.append(argument("kv") <= argument("q") + last_key(call.causal, problem.q_len, problem.kv_len))
-    if call.is_additive:
+    if call.mask is not None and call.is_additive:
         mask, shift = operands.bind("mask", call.mask), operands.bind("shift", _shift(call))
         bias, offset = (_element(tensor).to(domain.score_dtype) for tensor in (mask, shift))
         # The sum rounds first, as in SDPA's math backend: a row of huge negative numbers gets even weights.
@@ -112,5 +113,5 @@ def _shift(call: _Call) -> ir.TensorBox:
     def shift(mask: torch.Tensor, q_len: int, kv_len: int) -> torch.Tensor:
         return row_shift(visible(mask, q_len, kv_len, call.causal))
 
-    key = ("row shift", V.graph.current_node.args[3], call.causal, lengths)
+    key = ("row shift", positional(V.graph.current_node)[3], call.causal, lengths)
     return once(key, lambda: inline(shift, call.mask, *lengths))

@@ -5,19 +5,24 @@ Where PyTorch has no fused kernel for an SDPA call, it decomposes the call into 
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
+import types
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, fx
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.fx.experimental.symbolic_shapes import guard_or_false
+from torch.nn import functional
 from torch.nn.attention import SDPBackend
 from torch.nn.functional import scaled_dot_product_attention
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from flexind.lowerings import choice, compat, report
-from flexind.lowerings.operands import by_name
+from flexind.lowerings.nodes import by_name, positional, retarget
 from flexind.lowerings.options import Options
 from flexind.lowerings.sdpa_operator import sdpa
 from flexind.templates.problem import Unsupported
@@ -61,14 +66,33 @@ def _redirect(node: fx.Node, options: Options) -> None:
         reason = Unsupported("its tensors are nested, or under a torch.func transform")
         report.declined(report.Site.at(_SDPA, node.meta, *inputs), reason, options)
         return
-    with node.graph.inserting_before(node):
-        arguments = (options.strict, options.sdpa, *node.args)
-        ours = node.graph.call_function(torch.ops.flexind.dispatch_sdpa.default, arguments, node.kwargs)
-    node.replace_all_uses_with(ours, propagate_meta=True)
-    node.graph.erase_node(node)
+    retarget(node, torch.ops.flexind.dispatch_sdpa.default, options.strict, options.sdpa)
 
 
-_REWRITES = dict.fromkeys((scaled_dot_product_attention, _SDPA, _SDPA.default), _redirect)
+def _redirect_inside(node: fx.Node, options: Options) -> None:
+    """Dynamo does not look into multi_head_attention_forward, so the node gets a copy of it that calls our SDPA."""
+    original = functional.multi_head_attention_forward
+    names = vars(functional) | {
+        "scaled_dot_product_attention": functools.partial(_dispatch, options.strict, options.sdpa)
+    }
+    copy = types.FunctionType(original.__code__, names, argdefs=original.__defaults__)
+    names[original.__name__] = copy
+    retarget(node, copy)
+
+
+def _report_fast_path(node: fx.Node, options: Options) -> None:
+    tokens = positional(node)[0].meta["example_value"]
+    reason = Unsupported("it lies in a fused layer, which torch.backends.mha.set_fastpath_enabled(False) turns off")
+    report.declined(report.Site.at(node.target, node.meta, tokens, tokens, tokens), reason, options)
+
+
+_REWRITES: dict[Any, Callable[[fx.Node, Options], None]] = dict.fromkeys(
+    (scaled_dot_product_attention, _SDPA, _SDPA.default), _redirect
+)
+_REWRITES |= {functional.multi_head_attention_forward: _redirect_inside}
+_REWRITES |= dict.fromkeys(
+    (torch._native_multi_head_attention, torch._transformer_encoder_layer_fwd), _report_fast_path
+)
 _REWRITES |= dict.fromkeys(compat.varlen_out_operators(), _write_through_copy)
 
 
@@ -87,7 +111,7 @@ def _dispatch(
     """Runs as AOTAutograd traces, when autocast, grad mode and `sdpa_kernel` are what the user's code made them."""
     query, key, value = map(_autocast, (query, key, value))
     arguments = (query, key, value, attn_mask if attn_mask is None else _autocast(attn_mask), dropout_p, is_causal)
-    keywords = {"scale": scale, "enable_gqa": enable_gqa}
+    keywords: dict[str, Any] = {"scale": scale, "enable_gqa": enable_gqa}
     options = Options().updated({"strict": strict, "sdpa": chosen})
     if _is_decomposed(arguments, keywords):
         try:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import TypeAlias
+
 import sympy
 import torch
 from torch._inductor import ir
@@ -11,7 +13,7 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from flexind.templates.problem import Unsupported
 from flexind.templates.tensor import Size
 
-Claim = sympy.Basic | bool
+Claim: TypeAlias = sympy.Basic | bool
 
 _DATA_DEPENDENT_GUESS = 8192
 

@@ -21,7 +21,8 @@ from torch._inductor.virtualized import V
 from flexind.lowerings import attention, choice, key_ranges
 from flexind.lowerings.attention import Inputs, Saved
 from flexind.lowerings.block_lists import sparsity_of
-from flexind.lowerings.operands import Operands, inline, named_arguments, once
+from flexind.lowerings.nodes import named_arguments, traced
+from flexind.lowerings.operands import Operands, inline, once
 from flexind.lowerings.options import Options
 from flexind.lowerings.sdpa_operator import LOG2_E
 from flexind.templates.mods.build import argument, load
@@ -54,7 +55,8 @@ class _Call:
 
     @classmethod
     def of(cls, arguments: dict[str, Any]) -> _Call:
-        return cls(**{field.name: arguments.get(field.name) for field in dataclasses.fields(cls)})
+        values: list[Any] = [arguments.get(field.name) for field in dataclasses.fields(cls)]
+        return cls(*values)
 
 
 def forward(options: Options, arguments: dict[str, Any]) -> tuple:
@@ -98,11 +100,10 @@ def backward(options: Options, arguments: dict[str, Any]) -> tuple:
 
 
 def _start(call: _Call, options: Options, lse_rank: int) -> Operands:
-    operands = Operands(call.query.get_device())
-    traced = named_arguments(V.graph.current_node)
-    inputs = (traced[name].meta["val"] for name in ("query", "key", "value"))
+    operands = Operands(call.query.get_device_or_error())
+    query, key, value = (traced(named_arguments(V.graph.current_node)[name]) for name in ("query", "key", "value"))
     queries = operands.sizes.hint(call.max_q)
-    choice.check(choice.Candidate(*inputs, masked=True, trains=not V.graph.is_inference, max_q=queries), options)
+    choice.check(choice.Candidate(query, key, value, True, trains=not V.graph.is_inference, max_q=queries), options)
     if lse_rank != 2:
         raise Unsupported("this build of torch pads varlen_attn's log-sum-exp to the longest sequence")
     _check_layout(operands, call)
@@ -150,13 +151,13 @@ def _describe(operands: Operands, call: _Call, inputs: Inputs, *, padded: bool, 
     block = int(operands.sizes.static(call.key.get_size()[1], "the page size")) if paged else _KV_BLOCK
     left, right = (None if operands.sizes.guard(sympy.Lt(side, 0)) else side for side in call.window_size or (-1, -1))
     sizes = (problem.q_len, problem.kv_len, left, 0 if call.is_causal else right)
-    traced = named_arguments(V.graph.current_node)
+    nodes = named_arguments(V.graph.current_node)
     layout = functools.partial(_layout, padded, block)
     start, stop, blocks, *lists = once(
-        ("varlen", padded, block, *sizes, *map(traced.get, _LAYOUT_ARGUMENTS)),
+        ("varlen", padded, block, *sizes, *map(nodes.get, _LAYOUT_ARGUMENTS)),
         lambda: inline(layout, *(getattr(call, name) for name in _LAYOUT_ARGUMENTS), *sizes),
     )
-    row, key = (argument("b") if padded else argument("b") * 0, argument("q")), argument("kv")
+    row, key = (argument("b"), argument("q")), argument("kv")
     if paged:
         key = load(operands.bind("block_of_page", blocks), (row[0], key // block)) * block + key % block
     keep = (load(operands.bind("key_start", start), row) <= key) & (key < load(operands.bind("key_stop", stop), row))
@@ -172,14 +173,14 @@ def _layout(
     padded: bool,
     block: int,
     q_offsets: Tensor,
-    kv_offsets: Tensor | None,
+    kv_offsets: Any,
     kv_lengths: Tensor | None,
     table: Tensor | None,
     q_len: int,
     kv_len: int,
     *window: int | None,
 ) -> tuple[Tensor | None, ...]:
-    """Each query's range of keys, the inverse of the page table, and the four block lists."""
+    """Each query's range of keys, the table's inverse, and the four block lists. Pages need no `kv_offsets`."""
     sequence, position = (key_ranges.padded_rows if padded else key_ranges.packed_rows)(q_offsets, q_len)
     if kv_lengths is None:
         kv_lengths = kv_offsets[1:] - kv_offsets[:-1]

@@ -81,8 +81,7 @@ def test_only_flexind_compiles_train_on_the_cpu():
     check_refusals()
     torch.compiler.reset()
     with torch._inductor.config.patch(flexind.inductor_config(strict=True)):
-        out = torch.compile(attend, fullgraph=True)(*inputs)
-    check_attention(out, *inputs)
+        check_attention(torch.compile(attend, fullgraph=True)(*inputs), *inputs)
 
 
 def test_stock_compiles_are_unaffected_before_and_after():

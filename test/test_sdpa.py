@@ -7,6 +7,7 @@ import pytest
 import torch
 from conftest import CPU, TARGETS
 from oracle import check_function
+from torch._inductor.utils import run_and_get_code
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 from torch.utils.checkpoint import checkpoint
@@ -161,6 +162,28 @@ def test_dropout_is_left_to_pytorch_and_logged(native, caplog):
         out = native.compile(attend, strict=False, inductor={"force_disable_caches": True})(q, k, torch.ones_like(v))
     assert caplog.text.count("it has dropout") == 1
     assert out.float().mean().item() == pytest.approx(1, abs=0.05) and out.float().std() > 0.05
+
+
+def test_dropout_inside_multihead_attention_does_not_escape_strict(native):
+    layer, x = (
+        torch.nn.MultiheadAttention(32, 2, dropout=0.1).to(native.device),
+        torch.ones(9, 1, 32, device=native.device),
+    )
+    with pytest.raises(Exception, match="it has dropout"):
+        native.compile(layer)(x, x, x, need_weights=False)
+
+
+@pytest.mark.slow
+def test_a_trainable_bias_in_multihead_attention():
+    layer = torch.nn.MultiheadAttention(32, 2)
+
+    def attend(x, bias):
+        return layer.to(x.dtype)(x, x, x, need_weights=False, attn_mask=bias)[0]
+
+    inputs = CPU.randn(9, 2, 32, requires_grad=True), CPU.randn(9, 9, requires_grad=True)
+    compiled = CPU.compile(lambda x, bias: layer(x, x, x, need_weights=False, attn_mask=bias)[0])
+    _, wrappers = run_and_get_code(check_function, compiled, attend, *inputs)
+    assert ["flexind_" in wrapper for wrapper in wrappers] == [True, True]
 
 
 def test_an_option_forces_the_fallback(native):
