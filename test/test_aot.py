@@ -41,11 +41,10 @@ class ThreeKinds(torch.nn.Module):
         mask = flexind.create_block_mask(causal, None, None, length, length, device=q.device)
         x = self.attention(q, k, v, lambda s, b, h, i, j: s + slopes[h] * j + j / length, mask)
         x = F.scaled_dot_product_attention(x, k, v, is_causal=True)
-        with sdpa_kernel([SDPBackend.FLASH_ATTENTION]):
-            if q.is_cpu:
-                wide = x.repeat(1, 1, 1, 9)
-                return x + F.scaled_dot_product_attention(wide, wide, wide)[..., :64]
-            return x.float() + F.scaled_dot_product_attention(x, x, x, dropout_p=1e-9)
+        if q.is_cpu:
+            wide = x.repeat(1, 1, 1, 9)
+            return x + F.scaled_dot_product_attention(wide, wide, wide)[..., :64]
+        return x.float() + F.scaled_dot_product_attention(x, x, x, dropout_p=1e-9)
 
 
 def qkv(batch, length, device):
@@ -60,7 +59,7 @@ def expected(device, inputs):
 def package(request, tmp_path_factory):
     device, path = request.param, tmp_path_factory.mktemp("package") / "model.pt2"
     shape = {0: Dim("batch", max=8), 2: Dim("length", min=2, max=2048)}
-    with torch.no_grad():
+    with torch.no_grad(), sdpa_kernel([SDPBackend.FLASH_ATTENTION]):
         program = torch.export.export(ThreeKinds().to(device), qkv(3, 300, device), dynamic_shapes=(shape,) * 3)
         settings = flexind.inductor_config(sdpa="flexind")
         torch._inductor.aoti_compile_and_package(program, package_path=str(path), inductor_configs=settings)
