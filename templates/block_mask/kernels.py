@@ -61,6 +61,11 @@ def summarise(summaries: tl.tuple, heads: tl.tensor, blocks: tl.tensor) -> None:
 
 
 @triton.jit
+def _none(flags: tl.tensor) -> tl.tensor:
+    return tl.max(tl.max(flags.to(tl.int32), 0), 0) == 0
+
+
+@triton.jit
 def _evaluate(
     mask: BoundMod, queries: Axis, keys: Axis, b: tl.tensor, h: tl.tensor, row: tl.tensor, column: tl.tensor
 ) -> tl.tensor:
@@ -72,8 +77,8 @@ def _evaluate(
         for kv_start in range(0, keys.block, keys.tile):
             keep, fault = mask.function(b, h, q, _positions(keys, column, kv_start)[None, :], mask.captures)
             kept, dropped, faults = kept | keep, dropped | ~keep, faults | fault
-    assert ~faults, "flexind: index out of bounds: mask_mod indexes outside a tensor that it captures"
-    return tl.max(kept.to(tl.int32)) * _FULL + tl.max(dropped.to(tl.int32)) * _EMPTY
+    assert _none(faults), "flexind: index out of bounds: mask_mod indexes outside a tensor that it captures"
+    return tl.where(_none(kept), 0, _FULL) + tl.where(_none(dropped), 0, _EMPTY)
 
 
 @triton.jit
