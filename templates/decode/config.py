@@ -31,7 +31,7 @@ def decode_config(device: Device, shape: Shape, heads: int, queries: int, *, pla
     wanted = replace(
         widest,
         held=rows,
-        stepped=step if shape.tensor_cores else min(step, widest.stepped),
+        stepped=step if shape.itemsize == 2 else min(step, widest.stepped),
         warps=widest.warps if rows == widest.held else 4,
         access="pointers" if widest.access == "tensor_maps" else widest.access,
     )
@@ -39,6 +39,6 @@ def decode_config(device: Device, shape: Shape, heads: int, queries: int, *, pla
     packs = -(-heads // tiling.held)
     heads = -(-heads // packs)
     recent = device.vendor is Vendor.NVIDIA and int(device.arch.removeprefix("sm_")) >= 90
-    one_suffices = plain and device.arch == "sm_90" and shape.tensor_cores and tiling.held < 64
+    one_suffices = plain and device.arch == "sm_90" and shape.itemsize == 2 and tiling.held < 64 <= tiling.stepped
     programs = device.multiprocessors * (1 if one_suffices else 2)
     return DecodeConfig(tiling, heads, min(queries, tiling.held // heads), programs, overlapped=recent)

@@ -70,19 +70,22 @@ class Shape:
     """The mods need few registers: there is no score_mod, and the mask loads nothing by position."""
     keeps_scores: bool = False
     """The gradient of the score_mod reads the scores."""
+    split: bool = False
+    """Each fp32 operand becomes three in bf16."""
 
     @classmethod
     def of(cls, problem: Problem, score_grad: Mod | None = None) -> Shape:
         dtype = operand_dtype(problem)
         q_block, kv_block = (problem.sparsity.q_block, problem.sparsity.kv_block) if problem.sparsity else (None, None)
-        tensor_cores = dtype.itemsize == 2 or precision(problem) == "tf32"
+        tensor_cores = dtype.itemsize == 2 or precision(problem) != "ieee"
         mod_tiles = _tile_loads(problem.score_mod) + min(_tile_loads(problem.mask_mod), 1)
         dims = sum(part_widths(problem.qk_dim)), sum(part_widths(problem.v_dim))
         light = problem.score_mod is None and not any(
             load.depends_on & {"q", "kv"} for load in _loads(problem.mask_mod)
         )
+        split = precision(problem) == "bf16x6"
         keeps_scores = score_grad is not None and "score" in score_grad.depends_on
-        return cls(*dims, dtype.itemsize, tensor_cores, q_block, kv_block, mod_tiles, light, keeps_scores)
+        return cls(*dims, dtype.itemsize, tensor_cores, q_block, kv_block, mod_tiles, light, keeps_scores, split)
 
     def accumulated(self, kind: Pass) -> int:
         """32-bit words that a held row accumulates."""
@@ -113,7 +116,12 @@ def operand_dtype(problem: Problem) -> torch.dtype:
 def precision(problem: Problem) -> str:
     device = problem.device
     has_tf32 = device.vendor in (Vendor.NVIDIA, Vendor.INTEL) or device.arch == "gfx942"
-    return "tf32" if problem.allow_tf32 and has_tf32 and problem.query.dtype == torch.float32 else "ieee"
+    if problem.query.dtype != torch.float32:
+        return "ieee"
+    if problem.allow_tf32 and has_tf32:
+        return "tf32"
+    # Three bf16 terms hold an fp32 exactly. Six of their products are faster than fp32's one, and as accurate.
+    return "bf16x6" if device.vendor is Vendor.NVIDIA and max(problem.qk_dim, problem.v_dim) <= 256 else "ieee"
 
 
 def _loads(mod: Mod | None) -> list[Node]:
@@ -128,6 +136,8 @@ def nvidia(device: Device, shape: Shape, kind: Pass) -> Tiling:
     words = shape.accumulated(kind)
     if not shape.tensor_cores or words > _most_words(device, kind):
         return _narrow(device, shape, kind)
+    if shape.split:
+        return Tiling(64, 64 if device.arch in _READS_SHARED and shape.qk_dim + shape.v_dim <= 128 else 32, 4, 1)
     if device.arch not in _READS_SHARED:
         # These hold a product's left operand in registers too.
         return Tiling(128 if kind is Pass.OUT and words <= 128 else 64, 64 if words <= 128 else 32, 4, 2)
@@ -210,6 +220,8 @@ def shared_bytes(device: Device, shape: Shape, kind: Pass, tiling: Tiling) -> in
     if device.vendor is Vendor.NVIDIA and device.arch != "sm_90" and shape.itemsize == 4 and shape.tensor_cores:
         # tf32 tiles are copied to be transposed.
         buffers += (3 if device.arch in _READS_SHARED else 1) if tiling.stages > 1 else 0
+    if shape.split:
+        held, weights, buffers = held * 3 // 2, weights * 3 // 2, tiling.stages
     stepped = buffers * tiling.stepped * (row + (0 if kind.holds_queries else 8))
     if device.vendor is not Vendor.NVIDIA:
         # The held tiles pass through to registers before the loop.

@@ -169,5 +169,10 @@ def add_weighted(total: tl.tuple, weights: tl.tensor, matrix: Matrix, tile: tl.t
     result = ()
     for part in tl.static_range(len(total)):
         rows = part_of(matrix, tile, part)
-        result += (tl.dot(operand, rows, total[part], input_precision=scoring.precision, out_dtype=weights.dtype),)
+        if operand.dtype == tl.float32 and scoring.precision == "ieee":
+            # One chain of multiply-adds through all steps would lose more bits than eager PyTorch does.
+            # Triton would fold a plain addition back into the product.
+            result += (tl.fma(tl.dot(operand, rows, input_precision="ieee"), 1.0, total[part]),)
+        else:
+            result += (tl.dot(operand, rows, total[part], input_precision=scoring.precision, out_dtype=weights.dtype),)
     return result
