@@ -48,9 +48,9 @@ def test_head_dims(qk_dim, v_dim):
     assert (recipe.config.value is not None) == (qk_dim + v_dim > 256)
 
 
-@pytest.mark.parametrize("block", [(16, 16), (128, 32), (50, 27), (3, 100), (2048, 1500)], ids=str)
+@pytest.mark.parametrize("block", [(16, 16), (40, 1), (128, 32), (50, 27), (3, 100), (2048, 1500)], ids=str)
 def test_block_sizes(block):
-    length = 20 if block[0] == 3 else 130
+    length = 20 if min(block) <= 3 else 130
     train(*TRITON.qkv(length, 110, heads=1), mask_of(causal, length, 110, block))
 
 

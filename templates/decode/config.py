@@ -39,6 +39,17 @@ def decode_config(device: Device, shape: Shape, heads: int, queries: int, *, pla
     packs = -(-heads // tiling.held)
     heads = -(-heads // packs)
     recent = device.vendor is Vendor.NVIDIA and int(device.arch.removeprefix("sm_")) >= 90
-    one_suffices = plain and device.arch == "sm_90" and shape.itemsize == 2 and tiling.held < 64 <= tiling.stepped
-    programs = device.multiprocessors * (1 if one_suffices else 2)
+    resident = _resident_programs(device, shape, tiling, plain=plain)
+    if resident == 3:
+        tiling = replace(tiling, vendor_options=(("maxnreg", 168),))
+    programs = resident * device.multiprocessors
     return DecodeConfig(tiling, heads, min(queries, tiling.held // heads), programs, overlapped=recent)
+
+
+def _resident_programs(device: Device, shape: Shape, tiling: Tiling, *, plain: bool) -> int:
+    """For each multiprocessor. Fewer mean less to merge, but they must keep enough bytes in flight."""
+    if device.arch != "sm_90" or shape.itemsize > 2 or tiling.held >= 64:
+        return 2
+    if tiling.stepped * (shape.qk_dim + shape.v_dim) * shape.itemsize <= _STEP_BYTES // 2:
+        return 3
+    return 1 if plain and tiling.stepped >= 64 else 2

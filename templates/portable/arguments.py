@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -179,7 +180,8 @@ def _axis(length: Size, block: int, tile: int, *, ragged: bool, gathered: bool =
         # A block longer than the sequence, such as torch's 2**30 for "no mask", is walked only as far as the end.
         tiles = Scalar(Min(tiles, ceil_div(length, tile)))
         size = Multiple(tiles, tile) if block % tile == 0 else Scalar(Min(block, length))
-    return Axis(Scalar(length), size, tile, tiles, gathered, ragged)
+    spans = -(-(tile + block - math.gcd(tile, block)) // block) if gathered else 1
+    return Axis(Scalar(length), size, tile, tiles, gathered, spans, ragged)
 
 
 def held_axis(length: Size, block: int, tile: int, sizes: Sizes) -> Axis:

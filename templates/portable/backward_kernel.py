@@ -7,7 +7,7 @@ import triton.language as tl
 
 from flexind.templates.entry import Value
 from flexind.templates.portable import tiles
-from flexind.templates.portable.errors import Errors, report
+from flexind.templates.portable.errors import BAD_BLOCK, Errors, report
 from flexind.templates.portable.forward_kernel import Inputs, attend
 from flexind.templates.portable.scores import (
     LOG2_E,
@@ -22,11 +22,9 @@ from flexind.templates.portable.tiles import Lanes, Matrix
 from flexind.templates.portable.walk import (
     Order,
     Walk,
-    block_status,
     fetch,
     held_lanes,
     locate,
-    no_bad_blocks,
     open_line,
     take_step,
 )
@@ -185,7 +183,7 @@ def backward_key(
     value = tiles.load(inputs.value, keys) if grads.of_key else ()
     key_total = tiles.zeros(inputs.key, walk.held.tile, dtype) if grads.of_key else ()
     value_total = tiles.zeros(inputs.value, walk.held.tile, dtype) if grads.of_value else ()
-    bad = no_bad_blocks(walk)
+    bad = b < 0
     for member in range(0, inputs.group, fused):
         h = kv_head * inputs.group + member
         line = open_line(walk, b, h, column)
@@ -209,7 +207,7 @@ def backward_key(
                 grad = probabilities * (grad - _across(rows.delta, step.lanes))
                 grad = _grad_scores(scoring, score_grad, products, scores, grad, at, keys)
                 key_total = tiles.add_weighted(key_total, grad, inputs.query, query, scoring)
-    report(errors, block_status(walk, bad))
+    report(errors, tl.where(bad, BAD_BLOCK, 0))
     if grads.of_key:
         tiles.store(grads.key, keys, tiles.times(key_total, scoring.scale))
     if grads.of_value:

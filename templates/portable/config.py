@@ -17,6 +17,8 @@ SMALLEST_TILE = 16
 """Triton's products need this many rows and columns."""
 
 _DEFERRED_WIDTH = 64
+_MOST_GATHERED = 4
+"""About how many blocks a step may gather. Each costs registers."""
 _READS_SHARED = ("sm_90", "sm_100", "sm_103")
 """Their matrix instructions read shared memory while the next tile arrives, which takes one more buffer."""
 
@@ -261,6 +263,8 @@ def _within_blocks(tiling: Tiling, held_block: int | None, stepped_block: int | 
         tiling = _with_held(tiling, held // 2 if held > 64 and held_block % held == 64 else held)
     if stepped_block is not None and stepped_block % tiling.stepped == 64:
         tiling = replace(tiling, stepped=64)
+    if stepped_block is not None:
+        tiling = replace(tiling, stepped=min(tiling.stepped, power_of_two_from(_MOST_GATHERED * stepped_block)))
     return tiling
 
 

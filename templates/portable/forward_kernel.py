@@ -7,7 +7,7 @@ import triton.language as tl
 
 from flexind.templates.entry import Value
 from flexind.templates.portable import tiles
-from flexind.templates.portable.errors import Errors, report
+from flexind.templates.portable.errors import BAD_BLOCK, Errors, report
 from flexind.templates.portable.scores import (
     MASKED,
     Scoring,
@@ -22,11 +22,9 @@ from flexind.templates.portable.walk import (
     Line,
     Order,
     Walk,
-    block_status,
     fetch,
     held_lanes,
     locate,
-    no_bad_blocks,
     open_line,
     take_step,
 )
@@ -73,7 +71,7 @@ def attend(
     mass = tl.zeros([rows], dtype)
     weighted = tiles.zeros(inputs.value, rows, dtype) if weighs else ()
     faults = tl.zeros([rows], tl.int32)
-    bad = no_bad_blocks(walk) | line.bad
+    bad = line.bad
     fetched = fetch(walk, line, first)
     for number in range(first, last):
         step = take_step(walk, line, number, fetched, queries.b, kv_head)
@@ -90,7 +88,7 @@ def attend(
         if weighs:
             value = tiles.load(inputs.value, step.lanes)
             weighted = tiles.add_weighted(tiles.times(weighted, decay[:, None]), weights, inputs.value, value, scoring)
-    return Softmax(peak, mass, weighted), block_status(walk, bad) | fault_status(scoring, faults, queries)
+    return Softmax(peak, mass, weighted), tl.where(bad, BAD_BLOCK, 0) | fault_status(scoring, faults, queries)
 
 
 @triton.jit

@@ -12,7 +12,6 @@ import triton
 import triton.language as tl
 
 from flexind.templates.entry import Value, View
-from flexind.templates.portable.errors import BAD_BLOCK
 from flexind.templates.portable.tiles import Lanes
 
 
@@ -25,6 +24,8 @@ class Axis(NamedTuple):
     tiles_per_block: Value
     gathered: Value
     """Blocks are laid end to end and cut into tiles afresh, so a step may hold parts of several."""
+    spans: Value
+    """The most blocks that a step meets."""
     ragged: Value
     """A tile may have padding lanes, other than those after the last of a line's gathered blocks."""
 
@@ -128,23 +129,17 @@ def open_line(walk: Walk, b: tl.tensor, h: tl.tensor, line: tl.tensor) -> Line:
 
 @triton.jit
 def _entry(axis: Axis, step: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """The place of a step in its line's lists, and its offset within that block."""
+    """The place in its line's lists of the block where a step begins, and its offset within that block."""
     step = tl.cast(step, tl.int32)
     if axis.gathered:
-        position = step * axis.tile + tl.arange(0, axis.tile)
-        entry, offset = position // axis.block, position % axis.block
+        entry, offset = step * axis.tile // axis.block, step * axis.tile % axis.block
     else:
         entry, offset = step // axis.tiles_per_block, step % axis.tiles_per_block * axis.tile
     return entry, offset
 
 
 @triton.jit
-def fetch(walk: Walk, line: Line, step: tl.tensor) -> tl.tuple:
-    """What each list holds for a step, or zero.
-
-    Loops fetch one step ahead and carry the result. Triton would otherwise spend half its stages on these loads.
-    """
-    entry, _ = _entry(walk.stepped, step)
+def _fetch_entry(walk: Walk, line: Line, entry: tl.tensor) -> tl.tuple:
     if len(walk.lists) == 0:
         fetched = (entry,)
     else:
@@ -153,6 +148,20 @@ def fetch(walk: Walk, line: Line, step: tl.tensor) -> tl.tuple:
         if len(walk.lists) == 2:
             pointer = line.pointers[1] + (entry - line.partial).to(tl.int64) * walk.lists[1].indices.strides[3]
             fetched += (tl.load(pointer, (entry >= line.partial) & (entry < line.blocks), other=0),)
+    return fetched
+
+
+@triton.jit
+def fetch(walk: Walk, line: Line, step: tl.tensor) -> tl.tuple:
+    """For each block that a step meets, what each list holds for it, or zero.
+
+    Loops fetch one step ahead and carry the result: Triton would otherwise spend half its stages on these loads.
+    They are scalars, because a vector would pass through shared memory on its way to each layout that needs it.
+    """
+    entry, _ = _entry(walk.stepped, step)
+    fetched = ()
+    for span in tl.static_range(walk.stepped.spans):
+        fetched += (_fetch_entry(walk, line, entry + span),)
     return fetched
 
 
@@ -167,34 +176,31 @@ class Step(NamedTuple):
 
 
 @triton.jit
+def _block_start(axis: Axis, fetched: tl.tuple) -> tuple[tl.tensor, tl.tensor]:
+    block = fetched[0] + fetched[1] if len(fetched) == 2 else fetched[0]
+    bad = (block < 0) | (block > (axis.length - 1) // axis.block)
+    return tl.where(bad, 0, block).to(tl.int32) * axis.block, bad
+
+
+@triton.jit
 def take_step(walk: Walk, line: Line, step: tl.tensor, fetched: tl.tuple, b: tl.tensor, h: tl.tensor) -> Step:
     entry, offset = _entry(walk.stepped, step)
-    block = fetched[0]
-    if len(fetched) == 2:
-        block += fetched[1]
-    bad = (block < 0) | (block > (walk.stepped.length - 1) // walk.stepped.block)
-    start = tl.where(bad, 0, block).to(tl.int32) * walk.stepped.block + offset
+    start, bad = _block_start(walk.stepped, fetched[0])
     full = entry >= line.partial
+    edge = ~full
     if walk.stepped.gathered:
-        lanes = Lanes(b, h, step, start, (entry < line.blocks) & (start < walk.stepped.length))
-        edge = (step * walk.stepped.tile < line.partial * walk.stepped.block) | (step == line.steps - 1)
-        edge |= walk.stepped.ragged
+        position = offset + tl.arange(0, walk.stepped.tile)
+        for span in tl.static_range(1, walk.stepped.spans):
+            later, later_bad = _block_start(walk.stepped, fetched[span])
+            start = tl.where(position >= span * walk.stepped.block, later - span * walk.stepped.block, start)
+            bad |= later_bad
+        index = start + position
+        live = position < (line.blocks - entry) * walk.stepped.block
+        lanes = Lanes(b, h, offset, index, live & (index < walk.stepped.length) if walk.stepped.ragged else live)
+        full = position >= (line.partial - entry) * walk.stepped.block
+        edge |= (step == line.steps - 1) | walk.stepped.ragged
     else:
-        lanes = _lanes(walk.stepped, b, h, start, walk.stepped.length)
-        edge = ~full
+        lanes = _lanes(walk.stepped, b, h, start + offset, walk.stepped.length)
         if walk.stepped.ragged:
-            edge |= start > walk.stepped.length - walk.stepped.tile
+            edge |= lanes.start > walk.stepped.length - walk.stepped.tile
     return Step(lanes, full, edge, bad)
-
-
-@triton.jit
-def no_bad_blocks(walk: Walk) -> tl.tensor:
-    """The start of a running `or` of `Step.bad`."""
-    return tl.zeros([walk.stepped.tile] if walk.stepped.gathered else [], tl.int1)
-
-
-@triton.jit
-def block_status(walk: Walk, bad: tl.tensor) -> tl.tensor:
-    if walk.stepped.gathered:
-        bad = tl.max(bad.to(tl.int32)) > 0
-    return tl.where(bad, BAD_BLOCK, 0)
