@@ -10,6 +10,7 @@ from torch.nn.attention.flex_attention import BlockMask, create_block_mask
 
 from flexind.lowerings.device import describe_device
 from flexind.templates import portable
+from flexind.templates.device import Device, Vendor
 from flexind.templates.portable.config import BackwardConfig, Shape, Tiling, defers_loads, forward_config
 
 DEVICE = describe_device(torch.device(TRITON.device, 0))
@@ -133,4 +134,15 @@ def test_a_mask_without_lists_skips_its_empty_tiles():
     raw.tensors["value"] = value.index_fill(2, torch.arange(128, 300, device=TRITON.device), torch.nan)
     raw.run(portable.forward(raw.forward()))
     raw.run(portable.backward(raw.backward()))
+    raw.check()
+
+
+@pytest.mark.skipif(GPU not in (None, "xpu"), reason="only Intel's GPUs and the interpreter run these kernels")
+@pytest.mark.parametrize("strided", [False, True])
+def test_intel_uses_descriptors_unless_rows_are_strided(strided):
+    query, key, value = TRITON.qkv(40, heads=1, dtype=torch.float16)
+    intel = Device(Vendor.INTEL, "pvc", 64, 128 << 10, 16)
+    raw = RawCall(intel, query, key.mT.contiguous().mT if strided else key, value, mask_of(causal, 40, 40))
+    launches = raw.run(portable.forward(raw.forward())).launches + raw.run(portable.backward(raw.backward())).launches
+    assert {"'descriptors'" in launch.kernel.source for launch in launches} == {not strided}
     raw.check()

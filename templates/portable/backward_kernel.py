@@ -5,7 +5,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from flexind.templates.entry import Value
+from flexind.templates.entry import Value, View
 from flexind.templates.portable import tiles
 from flexind.templates.portable.errors import BAD_BLOCK, Errors, report
 from flexind.templates.portable.forward_kernel import Inputs, attend
@@ -105,6 +105,24 @@ def _delta(saved: Saved, queries: Lanes, grad_out: Matrix, upstream: tl.tuple, d
 
 
 @triton.jit
+def statistics(
+    inputs: Inputs, lse_log2: View, log2_masses: View, peaks: View, scoring: Scoring, walk: Walk, order: Order
+) -> None:
+    """Splits the log-sum-exp into a peak and the rest, recomputing both where it is too coarse."""
+    dtype: tl.constexpr = tiles.dtype_named(scoring.dtype)
+    b, h, tile = locate(order, True)
+    queries, row = held_lanes(walk.held, b, h, tile)
+    log2_mass = tl.load(tiles.addresses(lse_log2, queries), queries.live, other=0.0).to(dtype)
+    peak = tl.zeros_like(log2_mass)
+    if dtype == tl.float64 or tl.max(tl.abs(log2_mass)) >= _COARSE:
+        line = open_line(walk, b, h, row)
+        softmax, _ = attend(inputs, scoring, walk, line, queries, h // inputs.group, 0, line.steps, weighs=False)
+        log2_mass, peak = tl.log2(softmax.mass), finite_or_zero(softmax.peak)
+    tl.store(tiles.addresses(log2_masses, queries), log2_mass, queries.live)
+    tl.store(tiles.addresses(peaks, queries), peak, queries.live)
+
+
+@triton.jit
 def backward_query(
     inputs: Inputs,
     saved: Saved,
@@ -121,15 +139,7 @@ def backward_query(
     queries, row = held_lanes(walk.held, b, h, tile)
     line = open_line(walk, b, h, row)
     log2_mass = tl.load(tiles.addresses(saved.lse_log2, queries), queries.live, other=0.0).to(dtype)
-    if rows.peak is None:
-        peak: tl.constexpr = None
-    else:
-        peak = tl.zeros_like(log2_mass)
-        if tl.max(tl.abs(log2_mass)) >= (0.0 if dtype == tl.float64 else _COARSE):
-            softmax, _ = attend(inputs, scoring, walk, line, queries, h // inputs.group, 0, line.steps, weighs=False)
-            log2_mass, peak = tl.log2(softmax.mass), finite_or_zero(softmax.peak)
-        tl.store(tiles.addresses(rows.peak, queries), peak, queries.live)
-        peak = peak[:, None]
+    peak = None if rows.peak is None else tl.load(tiles.addresses(rows.peak, queries), queries.live, other=0.0)[:, None]
     empty = log2_mass == MASKED
     query, upstream = tiles.load(inputs.query, queries), tiles.load(grad_out, queries)
     log2_mass = tl.where(empty, 0.0, log2_mass)

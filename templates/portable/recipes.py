@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import torch
 
-from flexind.templates.entry import triton_launch, view
+from flexind.templates.entry import Value, triton_launch, view
 from flexind.templates.launch import Descriptor, Launch, Recipe
 from flexind.templates.mods import fold
 from flexind.templates.mods.program import Mod, in_order
@@ -29,22 +29,15 @@ from flexind.templates.portable.listing import with_lists
 from flexind.templates.portable.steps import Steps
 from flexind.templates.portable.walk import Axis
 from flexind.templates.problem import Backward, Forward, Problem
-from flexind.templates.tensor import Tensor, ceil_div
+from flexind.templates.tensor import Size, Tensor, ceil_div
 
 
 def forward(call: Forward, config: Tiling | None = None) -> Recipe:
     arguments.check_supported(call.problem)
     problem, listing = with_lists(call.problem)
     tiling = config or forward_config(problem.device, Shape.of(problem))
-    walk, tiles = arguments.walk(problem, tiling.held, tiling.stepped, by_query=True)
-    order, programs = arguments.order(problem, tiles, by_query=True)
-    tree = {
-        "inputs": arguments.inputs(problem, walk.held, walk.stepped, tiling),
-        "results": arguments.results(call),
-        "scoring": arguments.scoring(problem),
-        "walk": walk,
-        "order": order,
-    }
+    tree, programs = _by_query(problem, tiling, checks=True)
+    tree["results"] = arguments.results(call)
     options = arguments.error_options(problem, tiling)
     steps = listing + checked_launch("portable_forward", forward_kernel.forward, tree, programs, **options)
     return steps.recipe("portable", tiling, (tiling.held, tiling.stepped))
@@ -56,7 +49,12 @@ def backward(call: Backward, config: BackwardConfig | None = None) -> Recipe:
     call = replace(call, problem=problem)
     config = config or backward_config(problem.device, Shape.of(problem, call.score_grad))
     rows = _row_scratch(problem)
-    steps += Steps((), tuple(tensor for tensor in rows if tensor is not None)) + _query_steps(call, config.query, rows)
+    steps += Steps((), tuple(tensor for tensor in rows if tensor is not None))
+    if rows.peak is not None:
+        log2_mass = replace(rows.log2_mass, name="recomputed_log2_mass")
+        steps += Steps((_statistics_launch(call, config.query, log2_mass, rows.peak),), (log2_mass,))
+        call = replace(call, lse_log2=log2_mass)
+    steps += _query_steps(call, config.query, rows)
     if config.value is None:
         steps += _key_steps(call, config.key, rows, Pass.GRAD_KEY_VALUE)
     else:
@@ -74,6 +72,17 @@ def alternatives(call: Forward | Backward) -> list[Tiling] | list[BackwardConfig
     queries = variants(device, shape, Pass.GRAD_QUERY, config.query)
     keys = variants(device, shape, Pass.GRAD_KEY if config.value else Pass.GRAD_KEY_VALUE, config.key)
     return [*(replace(config, query=query) for query in queries[:3]), *(replace(config, key=key) for key in keys[:3])]
+
+
+def _by_query(problem: Problem, tiling: Tiling, *, checks: bool) -> tuple[dict[str, Value], Size]:
+    """The arguments that all kernels which hold queries take, and the number of their programs."""
+    walk, tiles = arguments.walk(problem, tiling.held, tiling.stepped, by_query=True)
+    order, programs = arguments.order(problem, tiles, by_query=True)
+    inputs, scoring = (
+        arguments.inputs(problem, walk.held, walk.stepped, tiling),
+        arguments.scoring(problem, checks=checks),
+    )
+    return {"inputs": inputs, "scoring": scoring, "walk": walk, "order": order}, programs
 
 
 def _query_steps(call: Backward, tiling: Tiling, rows: Rows) -> Steps:
@@ -112,21 +121,25 @@ def _bound_gradient(problem: Problem, mod: Mod | None) -> object:
     return bind(mod, problem.sizes, kind="grad", fast=arguments.approximates(problem))
 
 
+def _statistics_launch(call: Backward, tiling: Tiling, log2_mass: Tensor, peak: Tensor) -> Launch:
+    """A kernel of its own: ptxas 12.8 can miscompile two wgmma loops of which the first may not run."""
+    problem, sizes = call.problem, call.problem.sizes
+    tree, programs = _by_query(problem, tiling, checks=False)
+    tree["lse_log2"] = view(call.lse_log2, sizes)
+    tree |= {"log2_masses": view(log2_mass, sizes, writes=True), "peaks": view(peak, sizes, writes=True)}
+    return triton_launch("portable_statistics", backward_kernel.statistics, tree, (programs,), **tiling.options)
+
+
 def _query_launch(call: Backward, tiling: Tiling, rows: Rows, score_grad: Mod | None) -> Launch:
     problem, sizes = call.problem, call.problem.sizes
-    walk, tiles = arguments.walk(problem, tiling.held, tiling.stepped, by_query=True)
-    order, programs = arguments.order(problem, tiles, by_query=True)
+    tree, programs = _by_query(problem, tiling, checks=False)
     grad_lse = arguments.optional_view(call.grad_lse_log2, sizes)
-    tree = {
-        "inputs": arguments.inputs(problem, walk.held, walk.stepped, tiling),
+    tree |= {
         "saved": Saved(arguments.matrix(problem, call.out), view(call.lse_log2, sizes), grad_lse),
-        "grad_out": arguments.tiled(problem, call.grad_out, walk.held, tiling),
+        "grad_out": arguments.tiled(problem, call.grad_out, tree["walk"].held, tiling),
         "rows": Rows(*(arguments.optional_view(tensor, sizes, writes=True) for tensor in rows)),
         "grad_query": arguments.matrix(problem, call.grad_query, writes=True),
-        "scoring": arguments.scoring(problem, checks=False),
         "score_grad": _bound_gradient(problem, score_grad),
-        "walk": walk,
-        "order": order,
     }
     return triton_launch("portable_grad_query", backward_kernel.backward_query, tree, (programs,), **tiling.options)
 
