@@ -17,8 +17,8 @@ from flexind.templates.select import is_hopper
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _LARGEST_HEAD_DIM = 512
-_HOPPER_HEAD_DIM = 256
-_HOPPER_TRAINED_DIMS = 320
+# Head dims up to which our kernels beat PyTorch's on sm_90.
+_WIDEST_TUNED = {torch.bfloat16: 256, torch.float16: 256, torch.float32: 128}
 _WORTH_PLANNING = 4 * 10**9
 
 FEW_QUERIES = 64
@@ -31,8 +31,7 @@ class Candidate:
     query: torch.Tensor
     key: torch.Tensor
     value: torch.Tensor
-    masked: bool = False
-    """By a tensor, which lets us skip work that PyTorch's kernels do."""
+    mask: torch.Tensor | None = None
     trains: bool = False
     dropout: float = 0.0
     fused: bool = True
@@ -62,11 +61,11 @@ def _check_faster(call: Candidate, device: Device) -> None:
     queries = typical(call.query.shape[-2]) if call.max_q is None else call.max_q
     if queries <= FEW_QUERIES and not call.trains:
         return
-    if not (is_hopper(device) and call.query.dtype.itemsize == 2):
-        raise Slower(f"PyTorch's kernel is tuned for {call.query.dtype} on {device.arch}, and ours is not")
-    dims = [typical(tensor.shape[-1]) for tensor in (call.query, call.value)]
-    if max(dims) > _HOPPER_HEAD_DIM or (call.trains and sum(dims) > _HOPPER_TRAINED_DIMS):
-        raise Slower(f"head dims of {dims[0]} and {dims[1]} are too wide for the Hopper template")
+    head_dim = max(typical(tensor.shape[-1]) for tensor in (call.query, call.value))
+    if not is_hopper(device) or head_dim > _WIDEST_TUNED.get(call.query.dtype, 0):
+        raise Slower(f"ours is not known to be faster for {call.query.dtype} at head dim {head_dim} on {device.arch}")
+    if call.mask is not None and call.mask.is_floating_point() and typical((1, 1, 1, *call.mask.shape)[-3]) > 1:
+        raise Slower("an additive mask for each head is a bias, which leaves no tiles to skip")
     products = math.prod(map(typical, call.query.shape)) * typical(call.key.shape[-2])
-    if not (call.masked or call.trains) and products < _WORTH_PLANNING:
+    if call.mask is None and call.max_q is None and not call.trains and products < _WORTH_PLANNING:
         raise Slower("the call is too short to repay the launch that plans its work")

@@ -103,8 +103,9 @@ def _check(call: _Call, options: Options) -> None:
     if isinstance(call.arguments["scale"], fx.Node):
         raise Unsupported("its scale is computed from sizes")
     query, key, value = map(traced, call.inputs)
-    masked, dropout = call.given_mask is not None, call.arguments["dropout_p"]
-    choice.check(choice.Candidate(query, key, value, masked, call.trains, dropout), options)
+    mask = plain_mask(call.given_mask, call.node)
+    candidate = choice.Candidate(query, key, value, mask and traced(mask), call.trains, call.arguments["dropout_p"])
+    choice.check(candidate, options)
 
 
 def _rewrite_forward(call: _Call, forwards: dict[fx.Node, _Saved]) -> None:

@@ -15,7 +15,7 @@ aten = torch.ops.aten
 
 ALIASES = (aten.alias.default, aten.detach.default)
 
-# What SDPA in torch 2.11 turns False into for cuDNN, instead of -inf.
+# What SDPA in torch 2.11 turns False into for cuDNN, instead of -inf. bf16 rounds it further down.
 _CUDNN_HIDDEN = -65504.0
 
 
@@ -37,7 +37,10 @@ def plain_mask(mask: fx.Node | None, attention: fx.Node) -> fx.Node | None:
             return plain_mask(source, attention)
     if mask.target is aten.where.self:
         kept, hidden = map(_fill, args[1:])
-        if kept == 0 and (hidden == -math.inf or (hidden == _CUDNN_HIDDEN and _same_call(mask, attention))):
+        hides = hidden is not None and (
+            hidden == -math.inf or (hidden <= _CUDNN_HIDDEN and _same_call(mask, attention))
+        )
+        if kept == 0 and hides:
             return plain_mask(args[0], attention)
     return mask
 
@@ -67,7 +70,8 @@ def _before_repeat(node: fx.Node) -> fx.Node | None:
 def _fill(node: fx.Node) -> float | None:
     """The one value of a constant tensor."""
     position = {aten.scalar_tensor.default: 0, aten.full.default: 1}.get(operator_of(node))
-    return None if position is None else positional(node)[position]
+    fill = None if position is None else positional(node)[position]
+    return fill if isinstance(fill, int | float) else None
 
 
 def _same_call(one: fx.Node, other: fx.Node) -> bool:

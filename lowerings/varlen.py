@@ -103,7 +103,7 @@ def _start(call: _Call, options: Options, lse_rank: int) -> Operands:
     operands = Operands(call.query.get_device_or_error())
     query, key, value = (traced(named_arguments(V.graph.current_node)[name]) for name in ("query", "key", "value"))
     queries = operands.sizes.hint(call.max_q)
-    choice.check(choice.Candidate(query, key, value, True, trains=not V.graph.is_inference, max_q=queries), options)
+    choice.check(choice.Candidate(query, key, value, trains=not V.graph.is_inference, max_q=queries), options)
     if lse_rank != 2:
         raise Unsupported("this build of torch pads varlen_attn's log-sum-exp to the longest sequence")
     _check_layout(operands, call)

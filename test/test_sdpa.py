@@ -158,8 +158,9 @@ def test_dropout_is_left_to_pytorch_and_logged(native, caplog):
     q, k, v = native.qkv()
     with pytest.raises(Exception, match=r"flexind.strict is set.*test_sdpa.py.*it has dropout"):
         native.compile(attend)(q, k, v)
+    report._warn_once.cache_clear()
     with caplog.at_level(logging.WARNING, report.log.name):
-        out = native.compile(attend, strict=False, inductor={"force_disable_caches": True})(q, k, torch.ones_like(v))
+        out = native.compile(attend, strict=False, inductor={"fx_graph_cache": False})(q, k, torch.ones_like(v))
     assert caplog.text.count("it has dropout") == 1
     assert out.float().mean().item() == pytest.approx(1, abs=0.05) and out.float().std() > 0.05
 
