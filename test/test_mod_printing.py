@@ -58,6 +58,12 @@ return (t2, tl.cast(False, tl.int1),)
     )
 
 
+def test_the_gradient_of_a_dot_product_is_two_loops():
+    rows = [torch.empty(2048, 64, requires_grad=True) for _ in range(2)]
+    text = body("grad", lambda score, b, h, q, kv, x, y: score * torch.tanh(torch.dot(x[q], y[kv])), *rows)
+    assert text.count("in range(64):") == text.count("scatter_add(") == 2
+
+
 CROSS_COMPILE = """
 import torch
 from mod_programs import SHAPE, StaticSizes, describe, launch, translate

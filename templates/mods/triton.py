@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Literal, NamedTuple
 
 import torch
@@ -12,6 +12,7 @@ import torch
 from flexind.templates.entry import Function, Value, view
 from flexind.templates.launch import Scalar
 from flexind.templates.mods.build import Term, constant
+from flexind.templates.mods.loops import ScatterLoop, reroll
 from flexind.templates.mods.program import INDICES, Mod, Node, Scatter, in_order
 from flexind.templates.problem import Unsupported
 from flexind.templates.tensor import Sizes, Tensor
@@ -78,10 +79,12 @@ def bind_nodes(
     roots = [*results, *(node for scatter in scatters for node in (*scatter.indices, scatter.value))]
     if missing := frozenset().union(*(root.depends_on for root in roots)) - set(arguments):
         raise ValueError(f"{name} reads {sorted(missing)}, which are not among its arguments {list(arguments)}")
-    printer = _Printer(sizes, in_order(roots), fast)
-    for scatter in scatters:
-        address = printer.address(scatter.target, scatter.indices, writes=True)
-        printer.lines.append(f"scatter_{scatter.combine}({address}, {printer.typed(scatter.value)}, live)")
+    loops = reroll(scatters)
+    nodes = in_order([*results, *(node for loop in loops for node in (*loop.scatter.indices, loop.scatter.value))])
+    printer = _Printer(sizes, nodes, fast)
+    printer.assign(node for node in nodes if node.depends_on <= set(arguments))
+    for loop in loops:
+        printer.scatter(loop)
     printer.lines.append(f"return ({' '.join(printer.typed(result) + ',' for result in results)})")
     text = f"({', '.join([*arguments, 'captures'])}):\n" + "".join(f"    {line}\n" for line in printer.lines)
     name = f"{name}_{hashlib.sha256(text.encode()).hexdigest()[:8]}"
@@ -107,12 +110,22 @@ class _Printer:
         self.names: dict[Node, str] = {}
         steps = (node for node in nodes if node.op == "floor" or not node.dtype.is_floating_point)
         self.under_a_step = set(in_order(steps))
+
+    def assign(self, nodes: Iterable[Node], indent: str = "") -> None:
         for node in nodes:
             if node.op == "argument":
                 self.names[node] = node.value
             elif node.op != "constant":
                 self.names[node] = f"t{len(self.lines)}"
-                self.lines.append(f"{self.names[node]} = {self.expression(node)}")
+                self.lines.append(f"{indent}{self.names[node]} = {self.expression(node)}")
+
+    def scatter(self, loop: ScatterLoop) -> None:
+        scatter, indent = loop.scatter, "    " * (loop.count > 1)
+        if indent:
+            self.lines.append(f"for {loop.counter} in range({loop.count}):")
+        self.assign((n for n in in_order([*scatter.indices, scatter.value]) if loop.counter in n.depends_on), indent)
+        address = self.address(scatter.target, scatter.indices, writes=True)
+        self.lines.append(f"{indent}scatter_{scatter.combine}({address}, {self.typed(scatter.value)}, live)")
 
     def capture(self, value: Value) -> str:
         return f"captures[{self.captures.setdefault(value, len(self.captures))}]"
