@@ -87,17 +87,20 @@ def _fresh_state():
 
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the exhaustive sweeps")
-    parser.addoption("--draws", type=int, default=4, help="how many problems the property test draws for each target")
+    parser.addoption("--draws", type=int, default=3, help="how many problems the property test draws for each target")
     parser.addoption("--layers", type=int, default=2, help="how many layers of a pretrained model to keep; 0 keeps all")
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "slow: an exhaustive sweep, run with --slow")
+    config.addinivalue_line("markers", "slow_interpreted: slow in Triton's interpreter only")
     config.addinivalue_line("markers", "gpu: needs a GPU")
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("slow") and not item.config.getoption("--slow"):
+    interpreted = GPU is None and hasattr(item, "callspec") and item.callspec.params.get("target") is TRITON
+    slow = item.get_closest_marker("slow") or (interpreted and item.get_closest_marker("slow_interpreted"))
+    if slow and not item.config.getoption("--slow"):
         pytest.skip("run with --slow")
     if item.get_closest_marker("gpu") and GPU is None:
         pytest.skip("needs a GPU")

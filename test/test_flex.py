@@ -33,6 +33,7 @@ def lists(target, counts, indices):
     return (torch.tensor([[values]], dtype=torch.int32, device=target.device) for values in (counts, indices))
 
 
+@pytest.mark.slow_interpreted
 def test_attention_inside_a_larger_graph(target):
     """Its captures are computed by the graph, and its log-sum-exp feeds a sink, a residual and a ReLU."""
 
@@ -87,7 +88,7 @@ def test_a_scale_computed_from_the_length(native):
         check_function(compiled, lambda *qkv: attend(dense_flex_attention, *qkv), *native.qkv(length))
 
 
-@slow
+@pytest.mark.slow_interpreted
 def test_a_dot_product_inside_a_mod(target):
     left, right = target.randn(128, 64, requires_grad=True), target.randn(128, 64, requires_grad=True)
 
@@ -97,6 +98,7 @@ def test_a_dot_product_inside_a_mod(target):
     check(target, *target.qkv(requires_grad=True), score_mod=score_mod, captures=[left, right])
 
 
+@pytest.mark.slow_interpreted
 def test_compact_lists_with_a_shared_kv_batch(target):
     counts, indices = lists(target, [1, 0, 1], [[1], [0], [0]])
     block_mask = BlockMask.from_kv_blocks(counts.repeat(2, 1, 1), indices.repeat(2, 1, 1, 1), seq_lengths=(384, 384))
@@ -137,13 +139,13 @@ def test_keys_and_values_of_different_lengths_are_an_error(native):
         native.compile(flex_attention)(q, k, v[:, :, :100])
 
 
-@slow
+@pytest.mark.slow_interpreted
 def test_float64(target):
     check(target, *target.qkv(dtype=torch.float64, requires_grad=True))
 
 
-@slow
-@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2])
+@pytest.mark.slow_interpreted
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, pytest.param(torch.float8_e5m2, marks=slow)])
 def test_fp8_keys_and_values(target, dtype):
     q, k, v = target.qkv(dtype=torch.bfloat16)
     check(target, q, k.to(dtype), v.to(dtype))

@@ -30,6 +30,7 @@ def check(target, function, *args, **options):
     check_function(target.compile(function, **options), in_math_backend(function), *args)
 
 
+@pytest.mark.slow_interpreted
 def test_causal_gqa_with_a_scale_at_any_length(target):
     def attend(q, k, v):
         return sdpa(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), is_causal=True, scale=0.3, enable_gqa=True)
@@ -40,6 +41,7 @@ def test_causal_gqa_with_a_scale_at_any_length(target):
         check_function(compiled, in_math_backend(attend), q, k, v)
 
 
+@pytest.mark.slow_interpreted
 def test_boolean_mask_serves_all_layers_and_is_read_on_every_call(target):
     def layers(q, k, v, mask):
         return sdpa(sdpa(q, k, v, mask), k, v, mask)
@@ -69,6 +71,7 @@ def test_additive_mask_that_fills_whole_rows(target):
     check(target, sdpa, q, k, v, mask)
 
 
+@pytest.mark.slow_interpreted
 def test_calls_that_pytorch_decomposes(target):
     def attend(q, k, v, bias, narrow_v):
         strided = k.mT.contiguous().mT

@@ -30,6 +30,7 @@ def one_sequence(q, k, v, window, scale=None):
     return torch.einsum("hqk,khd->qhd", torch.ops.aten._safe_softmax(scores, -1), v), scores.logsumexp(-1)
 
 
+@pytest.mark.slow_interpreted
 @pytest.mark.parametrize("window", [(-1, 0), *(pytest.param(w, marks=pytest.mark.slow) for w in [(-1, -1), (140, 3)])])
 def test_packed_sequences_train(target, window):
     def attend(q, k, v, cu_q, cu_k):
@@ -75,6 +76,7 @@ def test_paged_cache(target, window):
 
 
 @needs_caches
+@pytest.mark.slow_interpreted
 def test_cache_slots_and_a_given_output(target):
     def attend(q, k, v, cu_q, cu_k, used):
         return varlen.varlen_attn_out(torch.empty_like(q), q, k, v, cu_q, cu_k, 2, 200, seqused_k=used)
