@@ -20,6 +20,10 @@ B, H, Q, KV = map(argument, INDICES)
 SCORE, GRAD = (argument(name, torch.float32) for name in ("score", "grad"))
 
 
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
 def band(b, h, q, kv):
     return (q + 40 >= kv) & (q - kv < 150)
 
@@ -101,10 +105,6 @@ def test_a_batch_invariant_row_ignores_the_rest_of_its_batch():
     assert torch.equal(*outputs)
 
 
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
-
-
 DTYPES_AND_DIMS = [
     (torch.bfloat16, (72, 41)),
     (torch.float64, (1, 19)),
@@ -121,7 +121,7 @@ def test_dtypes_and_head_dims(dtype, dims):
             run(masked(qkv(q_len, kv_len, dims=dims, dtype=dtype), block_size=block_size, scale=scale)).check()
 
 
-@pytest.mark.parametrize("q_len", [1, 70])
+@pytest.mark.parametrize("q_len", [1, slow(70)])
 @pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, slow(torch.float8_e5m2), slow(torch.bfloat16)], ids=str)
 def test_strided_head_dim_and_narrow_keys(q_len, dtype):
     query, key, value = qkv(q_len, 300, dims=(40, 40), dtype=torch.bfloat16)
@@ -151,25 +151,36 @@ def test_decoding_from_shuffled_pages(q_len, group, dims, dtype):
         *lists, BLOCK_SIZE=(128, page), mask_mod=lambda b, h, q, kv: kv % 5 > q, seq_lengths=(q_len, pages * page)
     )
     for count in (1, 8):
-        raw = RawCall(DEVICE, query, key, value, block_mask)
+        raw = RawCall(DEVICE, query, key.clone(), value.clone(), block_mask)
+        describe_for_oracle(raw, key=key, value=value)
+        raw.tensors["key"][0, :, ::5] = raw.tensors["value"][0, :, ::5] = math.nan
         with threads(count):
             assert raw.run(cpu.forward(raw.forward())).config.decode_rows == q_len * group
         raw.check()
 
 
-@pytest.mark.parametrize("q_len", [1, 300])
-@pytest.mark.parametrize("dtype", [torch.float32, slow(torch.bfloat16)], ids=str)
-def test_nan_in_masked_rows_and_keys_stays_there(q_len, dtype):
-    clean = qkv(q_len, 400, dtype=dtype)
-    dirty = [tensor.clone() for tensor in clean]
-    dirty[0][:, :, 250:] = math.nan
-    for tensor in dirty[1:]:
-        tensor[:, :, 301:] = tensor[:, :, ::7] = math.nan
+def with_holes(b, h, q, kv):
+    return (kv < 301) & (kv % 7 > 0) & (q < 250)
+
+
+@pytest.mark.parametrize(
+    ("q_len", "kv_len", "mask_mod", "dtype"),
+    [
+        (60, 400, band, torch.float32),
+        (400, 60, band, torch.float32),
+        slow(300, 400, with_holes, torch.float32),
+        slow(300, 400, with_holes, torch.bfloat16),
+    ],
+)
+def test_nan_in_masked_rows_and_keys_stays_there(q_len, kv_len, mask_mod, dtype):
+    clean = qkv(q_len, kv_len, dtype=dtype)
+    kept = mask_mod(0, 0, torch.arange(q_len)[:, None], torch.arange(kv_len))
+    used = kept.any(1), kept.any(0), kept.any(0)
+    dirty = [tensor.where(rows[:, None], math.nan) for tensor, rows in zip(clean, used, strict=True)]
     calls = []
     for tensors in (clean, dirty):
         torch.manual_seed(1)
-        raw = masked(tensors, lambda b, h, q, kv: (kv < 301) & (kv % 7 > 0) & (q < 250))
-        calls.append(run(raw, backward=q_len > 1))
+        calls.append(run(masked(tensors, mask_mod)))
     calls[0].check()
     assert all(map(torch.equal, *map(results, calls)))
 
@@ -193,6 +204,7 @@ def test_a_mask_with_no_block_lists():
     run(raw).check()
 
 
+@pytest.mark.slow
 def test_bounds_cover_every_head_of_a_tile():
     def mask_mod(b, h, q, kv):
         return kv <= q + 150 * h
@@ -252,39 +264,34 @@ def test_gradient_of_a_bias(batch, length, deterministic):
 
 @pytest.mark.parametrize("filler", [-1e9, torch.finfo(torch.float32).min])
 def test_rows_that_an_additive_mask_fills_attend_evenly(filler):
-    raw, bias = RawCall(DEVICE, *qkv(40, 200, 1, 1, 1)), torch.zeros(40, 200)
-    bias[:9] = filler
-    with_bias(raw, bias, [Q, KV])
-    run(raw, backward=False)
-    call = replace(raw.backward(Mod(GRAD.node)), grad_lse_log2=None)
-    raw.tensors["grad_out"][:, :, 9:] = 0
+    raw, bias = masked(qkv(40, 41, heads=2)), torch.zeros(2, 40, 41)
+    bias[:, :9] = filler
+    score_grad = with_bias(raw, bias, [H, Q, KV], deterministic=True)
+    call = run(raw, backward=False).backward(score_grad)
+    got = raw.tensors
+    got["grad_out"][:, :, 9:] = 0
     raw.run(cpu.backward(call))
-    got = {name: tensor[0, 0] for name, tensor in raw.tensors.items() if tensor.dim() == 4}
-    torch.testing.assert_close(got["out"][:9], got["value"].mean(0).expand(9, -1))
-    torch.testing.assert_close(got["grad_value"], (got["grad_out"].sum(0) / 200).expand(200, -1))
+    torch.testing.assert_close(got["out"][:, :, :9], got["value"].mean(2, keepdim=True).expand(-1, -1, 9, -1))
+    torch.testing.assert_close(got["grad_value"], (got["grad_out"].sum(2, keepdim=True) / 41).expand(-1, -1, 41, -1))
 
 
-@pytest.mark.parametrize("q_len", [1, 40])
-def test_only_a_fault_on_an_unmasked_score_is_an_error(q_len):
-    def attend(first_fault):
-        raw = masked(qkv(q_len, 100), lambda b, h, q, kv: kv < 50)
-        limit = load(raw.describe("limit", torch.tensor([first_fault], dtype=torch.int32)), [B * 0])
-        raw.problem = replace(raw.problem, score_mod=Mod(SCORE.node, (limit <= KV).node))
+@pytest.mark.parametrize("q_len", [slow(1), 40])
+def test_only_faults_that_count_are_errors(q_len):
+    """A score_mod's count on unmasked scores, and a mask_mod's on all keys but the padding."""
+
+    def attend(score_faults_from, mask_faults_from):
+        raw = masked(qkv(q_len, 77), lambda b, h, q, kv: kv < 50)
+        limits = raw.describe("limits", torch.tensor([score_faults_from, mask_faults_from], dtype=torch.int32))
+        in_score, in_mask = ((load(limits, [B * 0 + place]) <= KV).node for place in range(2))
+        mods = {"score_mod": Mod(SCORE.node, in_score), "mask_mod": replace(raw.problem.mask_mod, fault=in_mask)}
+        raw.problem = replace(raw.problem, **mods)
         return run(raw, backward=False)
 
-    attend(50).check()
+    attend(50, 77).check()
     with pytest.raises(RuntimeError, match="score_mod indexes outside a tensor"):
-        attend(49)
-
-
-def test_padding_keys_never_fault_in_a_mask():
-    mask_mod = Mod(band(B, H, Q, KV).node, (KV >= 77).node)
-    raws = [masked(qkv(40, kv_len)) for kv_len in (77, 78)]
-    for raw in raws:
-        raw.problem = replace(raw.problem, mask_mod=mask_mod)
-    run(raws[0], backward=False).check()
+        attend(49, 77)
     with pytest.raises(RuntimeError, match="mask_mod indexes outside a tensor"):
-        run(raws[1], backward=False)
+        attend(50, 76)
 
 
 def test_a_mod_that_is_singular_at_zero_leaks_nothing_from_padding_rows():

@@ -44,6 +44,7 @@ def test_narrower_vector_units(run_python, capability):
     assert int(run_python(script, ATEN_CPU_CAPABILITY=capability)) == {"avx2": 256, "default": 0}[capability]
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak memory from /proc")
 def test_memory_is_linear_in_the_length(run_python):
     script = """

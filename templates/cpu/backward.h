@@ -151,7 +151,8 @@ class Backward {
 template <class Call>
 void backward(const Call& call, Status& status) {
   // Atomic additions arrive in any order.
-  const bool contended = std::any_of(call.targets.begin(), call.targets.end(), [](auto& t) { return t.is_contended(); });
+  const bool contended =
+      std::any_of(call.targets.begin(), call.targets.end(), [](auto& t) { return t.is_contended(); });
   Backward<Call>(call, Call::kDeterministic && contended ? 1 : omp_get_max_threads(), status).run();
 }
 

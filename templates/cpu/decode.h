@@ -228,7 +228,8 @@ class DecodeWorker {
     if (!chunk) return;
     const int next = (i + 1) % tiles;
     const Chunk* after = chunk_of(next, turn + (next == 0));
-    decoders_[i].add(*chunk, after ? decoders_[next].key_row(after->base + after->span.begin) : decoders_[i].key_row(0));
+    decoders_[i].add(
+        *chunk, after ? decoders_[next].key_row(after->base + after->span.begin) : decoders_[i].key_row(0));
   }
 
   const Call* call_;

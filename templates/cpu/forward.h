@@ -35,7 +35,9 @@ class SplitResults {
   using Real = typename Call::Real;
 
   SplitResults(const Tiling& tiling, int64_t splits)
-      : rows_(tiling.rows()), splits_(splits), parts_(allocate<Part>(splits > 1 ? tiling.count() * rows_ * splits : 0)) {}
+      : rows_(tiling.rows()),
+        splits_(splits),
+        parts_(allocate<Part>(splits > 1 ? tiling.count() * rows_ * splits : 0)) {}
 
   void save(int64_t tile, int row, int64_t split, RowResult<Real> result) {
     Part& part = parts_[(tile * rows_ + row) * splits_ + split];

@@ -51,7 +51,8 @@ class StripOperand {
       using At = Strides<kWidth, 1, std::decay_t<decltype(summands)>::kStride, kStride>;
       for (int d = 0; d < kDim; d += kWidth) {
         Unit::template multiply<At>(
-            weights[keys.begin], summands.words[0] + d, sums[keys.begin] + d, keys.size(), kDepth, Added<Real>{}, ahead);
+            weights[keys.begin], summands.words[0] + d, sums[keys.begin] + d, keys.size(), kDepth, Added<Real>{},
+            ahead);
       }
     };
     if constexpr (Unit::kPack == 2) {
@@ -211,15 +212,21 @@ class GradientWorker {
 
   // Scores become weights, and the weights' gradients become the scores'.
   void differentiate_softmax(Range keys, const State& state) {
-    for (int lane = 0; lane < kWidth; lane += kSize) {
-      const Vec<Real> peak = Vec<Real>::loadu(state.peaks + lane), delta = Vec<Real>::loadu(state.deltas + lane);
-      const Vec<Real> log2_total = Vec<Real>::loadu(state.log2_totals + lane);
-      for (int key = keys.begin; key < keys.end; ++key) {
-        Vec<Real> score = Vec<Real>::loadu(scores_.block[key] + lane);
-        if constexpr (kMayRecompute) score = Units::to_log2(score - peak);
-        const Vec<Real> weight = weight_of<typename decltype(Call::query)::Item>(score - log2_total);
-        weight.store(scores_.block[key] + lane);
-        (weight * (Vec<Real>::loadu(grads_[key] + lane) - delta)).store(grads_[key] + lane);
+    for (int key = keys.begin; key < keys.end; key += 2) {
+      Real *scores = scores_.block[key], *grads = grads_[key];
+      const auto of_rows = [](const Real* items, int i) { return Vec<Real>::loadu(items + i % kStripVectors * kSize); };
+      Vec<Real> weights[2 * kStripVectors];
+      FLEXIND_UNROLL
+      for (int i = 0; i < 2 * kStripVectors; ++i) {
+        Vec<Real> score = Vec<Real>::loadu(scores + i * kSize);
+        if constexpr (kMayRecompute) score = Units::to_log2(score - of_rows(state.peaks, i));
+        weights[i] = score - of_rows(state.log2_totals, i);
+      }
+      exponentiate<typename Units::Item>(weights);
+      FLEXIND_UNROLL
+      for (int i = 0; i < 2 * kStripVectors; ++i) {
+        weights[i].store(scores + i * kSize);
+        (weights[i] * (Vec<Real>::loadu(grads + i * kSize) - of_rows(state.deltas, i))).store(grads + i * kSize);
       }
     }
   }

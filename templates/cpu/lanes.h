@@ -1,7 +1,7 @@
 // The primitives of a mod. Each takes scalars, or lanes that hold kLanes neighbouring keys.
 #pragma once
 
-#include "simd.h"
+#include "tiles.h"
 
 namespace flexind::cpu {
 namespace {
@@ -256,7 +256,11 @@ auto gather(const T* base, Axis<V>... axes) {
 template <class T, class V>
 C10_ALWAYS_INLINE auto gather_contiguous(const T* base, V index) {
   const T* first = base + items_of(index)[0];
-  if (steps_by(index, 1)) return load_run(first);
+  if (steps_by(index, 1)) {
+    // A dense mask is read in short pieces of many rows. This is the row's piece for the next chunk.
+    prefetch_line(first + kChunkKeys);
+    return load_run(first);
+  }
   if (steps_by(index, -1)) return lanes_of([&](int i) { return op::load(first - i); });
   return op::gather(base, axis(index, 1));
 }

@@ -157,9 +157,9 @@ using AmxUnit = DotUnit;
 template <class Call>
 using UnitOf = std::conditional_t<Call::kBf16Products, AmxUnit, FmaUnit<typename Call::Real>>;
 
-// Ranges of keys are widened to multiples of this.
+// Ranges of keys are widened to multiples of this. The softmax takes two keys at a time.
 template <class Unit>
-constexpr int kKeyStep = Unit::kPack * Unit::kBlock;
+constexpr int kKeyStep = 2 * Unit::kBlock;
 
 // Words of two bf16 numbers, rounded to nearest.
 C10_ALWAYS_INLINE Vec<float> pair_up(Vec<float> first, Vec<float> second) {

@@ -93,17 +93,17 @@ class Mask {
   alignas(64) Word words[kChunkWords][kTileRows];
 
   // Rows past the tile's last, up to `padded_rows`, get no keys. An empty chunk's words are not written.
-  C10_NOINLINE Coverage evaluate(const Call& call, const Tile& tile, const Chunk& chunk, int padded_rows, Status& status) {
+  C10_NOINLINE Coverage evaluate(
+      const Call& call, const Tile& tile, const Chunk& chunk, int padded_rows, Status& status) {
     Coverage coverage = Coverage::kFull;
     int done = 1;
     for (int word = 0; word < kChunkWords; ++word) words[word][0] = bits_of(chunk.span, word);
     if constexpr (Mod::kPresent) {
-      std::atomic<Coverage>* shared = tile.coverages ? &tile.coverages[chunk.base / kChunkKeys] : nullptr;
-      if (chunk.partial) coverage = shared ? shared->load(std::memory_order_relaxed) : Coverage::kUnknown;
+      coverage = tile.known_coverage(chunk);
       if (coverage == Coverage::kUnknown || coverage == Coverage::kPartial) {
         coverage = run_mod(call, tile, chunk, status);
         done = tile.rows;
-        if (shared) shared->store(coverage, std::memory_order_relaxed);
+        tile.share_coverage(chunk, coverage);
       }
       if (coverage == Coverage::kEmpty) return coverage;
     }
@@ -208,6 +208,7 @@ class ScoreMod {
 template <class Call>
 struct ScoreUnits {
   using Real = typename Call::Real;
+  using Item = typename decltype(Call::query)::Item;
   static constexpr bool kNatural = decltype(Call::score_mod)::kPresent;
 
   static Real of_product(const Call& call) { return Real(call.shape.scale * (kNatural ? 1 : kLog2E)); }
@@ -219,7 +220,9 @@ struct ScoreUnits {
 
   // exp(score - peak). A peak of -inf, from a row with no keys so far, must pass through `finite` first.
   static C10_ALWAYS_INLINE Vec<Real> weight(Vec<Real> score, Vec<Real> peak) {
-    return weight_of<typename decltype(Call::query)::Item>(to_log2(score - peak));
+    Vec<Real> exponents[] = {to_log2(score - peak)};
+    exponentiate<Item>(exponents);
+    return exponents[0];
   }
 
   static Vec<Real> finite(Vec<Real> peak) { return larger(peak, Vec<Real>(std::numeric_limits<Real>::lowest())); }

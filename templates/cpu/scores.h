@@ -44,24 +44,15 @@ class Scores {
     for (int row = 0; row < tile.rows; ++row) ahead.push(tensor.row(tile.b, tile.heads[row], tile.positions[row]));
   }
 
-  // False if the chunk has been copied before.
-  C10_NOINLINE bool expect_chunk(const Tile& tile, const Chunk& chunk) {
-    if (cache_.holds(tile, chunk)) return false;
-    for (int key = chunk.base + chunk.span.begin; key < chunk.base + chunk.span.end; ++key) {
-      ahead.push(call_->key.row(tile.b, tile.kv_head, key));
-      ahead.push(call_->value.row(tile.b, tile.kv_head, key));
-    }
-    return true;
-  }
-
-  // What follows the job's chunk `index`: another, or the next job's first new one.
-  void expect_after(const Jobs& jobs, size_t index) {
-    if (index + 1 < jobs.current.chunks.size()) {
-      expect_chunk(jobs.current.tile, jobs.current.chunks[index + 1]);
-      return;
-    }
-    for (const Chunk& chunk : jobs.next.chunks) {
-      if (expect_chunk(jobs.next.tile, chunk)) return;
+  // Expects the chunk after `index` that is not known to be empty, or else the next job's first new one.
+  C10_NOINLINE void expect_after(const Jobs& jobs, size_t index) {
+    for (const Job* job : {&jobs.current, &jobs.next}) {
+      for (size_t i = job == &jobs.current ? index + 1 : 0; i < job->chunks.size(); ++i) {
+        const Chunk& chunk = job->chunks[i];
+        if (job->tile.known_coverage(chunk) == Coverage::kEmpty) continue;
+        if (!cache_.holds(job->tile, chunk)) return expect_keys(job->tile, chunk);
+        if (job == &jobs.current) return;
+      }
     }
   }
 
@@ -152,6 +143,13 @@ class Scores {
   }
 
  private:
+  void expect_keys(const Tile& tile, const Chunk& chunk) {
+    for (int key = chunk.base + chunk.span.begin; key < chunk.base + chunk.span.end; ++key) {
+      ahead.push(call_->key.row(tile.b, tile.kv_head, key));
+      ahead.push(call_->value.row(tile.b, tile.kv_head, key));
+    }
+  }
+
   const Call* call_;
   const Tile* tile_;
   Status* status_;
@@ -182,18 +180,23 @@ struct StripSoftmax {
     raise_peaks(block, keys, shifts, factors);
     FLEXIND_UNROLL
     for (int v = 0; v < kStripVectors; ++v) sums[v] = Vec<Real>(0);
-    for (int key = keys.begin; key < keys.end; key += kPack) {
+    for (int key = keys.begin; key < keys.end; key += 2) {
+      Vec<Real> weights[2 * kStripVectors];
+      FLEXIND_UNROLL
+      for (int i = 0; i < 2 * kStripVectors; ++i) {
+        weights[i] = Units::to_log2(Vec<Real>::loadu(block[key] + i * kSize) - shifts[i % kStripVectors]);
+      }
+      exponentiate<typename Units::Item>(weights);
       FLEXIND_UNROLL
       for (int v = 0; v < kStripVectors; ++v) {
-        Vec<Real> word = Units::weight(Vec<Real>::loadu(block[key] + v * kSize), shifts[v]);
+        const Vec<Real> first = weights[v], second = weights[kStripVectors + v];
+        sums[v] = sums[v] + (first + second);
         if constexpr (kPack == 2) {
-          const Vec<Real> second = Units::weight(Vec<Real>::loadu(block[key + 1] + v * kSize), shifts[v]);
-          sums[v] = sums[v] + (word + second);
-          word = pair_up(word, second);
+          pair_up(first, second).store(block[key / 2] + v * kSize);
         } else {
-          sums[v] = sums[v] + word;
+          first.store(block[key] + v * kSize);
+          second.store(block[key + 1] + v * kSize);
         }
-        word.store(block[key / kPack] + v * kSize);
       }
     }
     FLEXIND_UNROLL
@@ -208,10 +211,11 @@ struct StripSoftmax {
     FLEXIND_UNROLL
     for (int v = 0; v < kStripVectors; ++v) shifts[v] = Vec<Real>::loadu(peaks + v * kSize);
     for (int key = keys.begin; key < keys.end; key += 2) {
-      const Real *first = block[key], *second = block[std::min(key + 1, keys.end - 1)];
+      const Real *first = block[key], *second = block[key + 1];
       FLEXIND_UNROLL
       for (int v = 0; v < kStripVectors; ++v) {
-        shifts[v] = larger(shifts[v], larger(Vec<Real>::loadu(first + v * kSize), Vec<Real>::loadu(second + v * kSize)));
+        shifts[v] =
+            larger(shifts[v], larger(Vec<Real>::loadu(first + v * kSize), Vec<Real>::loadu(second + v * kSize)));
       }
     }
     FLEXIND_UNROLL

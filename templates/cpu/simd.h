@@ -111,40 +111,57 @@ Real largest_of(Vec<Real> values) {
 
 // 2^x = power * (1 + fraction * slope), for x in [-127, 127]. The power is zero at -127.
 // The slope is a minimax polynomial. Relative errors: 3e-6 and 9e-8 of 2^x, and 1e-8 of the slope itself.
-template <int kDegree>
-struct PowerOfTwo {
-  Vec<float> power, fraction, slope;
+// Several vectors go through each step together: one alone is a chain longer than a core looks ahead.
+template <int kDegree, int kCount>
+struct PowersOfTwo {
+  Vec<float> powers[kCount], fractions[kCount], slopes[kCount];
 
-  C10_ALWAYS_INLINE explicit PowerOfTwo(Vec<float> x) {
+  C10_ALWAYS_INLINE explicit PowersOfTwo(const Vec<float>* x) {
     constexpr float kSlopes[3][6] = {
         {0.00958285299f, 0.0559064247f, 0.240240986f, 0.693124193f},
         {0.00132647271f, 0.00967151265f, 0.0555073374f, 0.240222421f, 0.693146978f},
         {0.000154035126f, 0.00133907355f, 0.00961823749f, 0.0555035743f, 0.240226498f, 0.693147188f}};
-    const Vec<float> whole = x.round();
-    // The sum holds the biased exponent in its lowest bits.
-    power = at::vec::cast<float>(at::vec::cast<int32_t>(whole + Vec<float>(0x1.8p23f + 127)) << Vec<int32_t>(23));
-    fraction = x - whole;
-    slope = Vec<float>(kSlopes[kDegree - 3][0]);
     FLEXIND_UNROLL
-    for (int i = 1; i <= kDegree; ++i) slope = at::vec::fmadd(slope, fraction, Vec<float>(kSlopes[kDegree - 3][i]));
+    for (int i = 0; i < kCount; ++i) powers[i] = x[i].round();
+    FLEXIND_UNROLL
+    for (int i = 0; i < kCount; ++i) fractions[i] = x[i] - powers[i], slopes[i] = Vec<float>(kSlopes[kDegree - 3][0]);
+    FLEXIND_UNROLL
+    for (int i = 0; i < kCount; ++i) {
+      // The sum holds the biased exponent in its lowest bits.
+      const auto exponent = at::vec::cast<int32_t>(powers[i] + Vec<float>(0x1.8p23f + 127));
+      powers[i] = at::vec::cast<float>(exponent << Vec<int32_t>(23));
+    }
+    FLEXIND_UNROLL
+    for (int term = 1; term <= kDegree; ++term) {
+      const Vec<float> coefficient(kSlopes[kDegree - 3][term]);
+      FLEXIND_UNROLL
+      for (int i = 0; i < kCount; ++i) slopes[i] = at::vec::fmadd(slopes[i], fractions[i], coefficient);
+    }
   }
 };
 
-// 2^x of a softmax, whose x is never large, to the precision that results of type T can show.
-template <class T, class Real>
-C10_ALWAYS_INLINE Vec<Real> weight_of(Vec<Real> x) {
+// Replaces x by 2^x for a softmax, whose x is never large, to the precision that results of type T can show.
+template <class T, class Real, int kCount>
+C10_ALWAYS_INLINE void exponentiate(Vec<Real> (&x)[kCount]) {
   if constexpr (std::is_same_v<Real, double>) {
-    return x.exp2();
+    for (auto& vector : x) vector = vector.exp2();
   } else {
-    const PowerOfTwo<kIsHalf<T> ? 3 : 4> parts(at::vec::clamp_min(x, Vec<float>(-127)));
-    return parts.power * at::vec::fmadd(parts.slope, parts.fraction, Vec<float>(1));
+    FLEXIND_UNROLL
+    for (int i = 0; i < kCount; ++i) x[i] = at::vec::clamp_min(x[i], Vec<float>(-127));
+    const PowersOfTwo<kIsHalf<T> ? 3 : 4, kCount> parts(x);
+    FLEXIND_UNROLL
+    for (int i = 0; i < kCount; ++i) {
+      x[i] = parts.powers[i] * at::vec::fmadd(parts.slopes[i], parts.fractions[i], Vec<float>(1));
+    }
   }
 }
 
 // As expm1(2x) / (expm1(2x) + 2), which keeps its relative precision around zero.
 C10_ALWAYS_INLINE Vec<float> fast_tanh(Vec<float> x) {
-  const PowerOfTwo<5> parts(at::vec::clamp(x * Vec<float>(float(2 * kLog2E)), Vec<float>(-30), Vec<float>(30)));
-  const Vec<float> grown = at::vec::fmadd(parts.power * parts.fraction, parts.slope, parts.power - Vec<float>(1));
+  const Vec<float> doubled = at::vec::clamp(x * Vec<float>(float(2 * kLog2E)), Vec<float>(-30), Vec<float>(30));
+  const PowersOfTwo<5, 1> parts(&doubled);
+  const Vec<float> power = parts.powers[0];
+  const Vec<float> grown = at::vec::fmadd(power * parts.fractions[0], parts.slopes[0], power - Vec<float>(1));
   return grown / (grown + Vec<float>(2));
 }
 

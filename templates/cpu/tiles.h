@@ -15,19 +15,28 @@ constexpr int kChunkKeys = 128;
 
 enum class Coverage : uint8_t { kUnknown, kEmpty, kPartial, kFull };
 
+// The keys `base + span`. The base is a multiple of kChunkKeys, and the span lies within [0, kChunkKeys).
+struct Chunk {
+  int base;
+  Range span;
+  bool partial;
+};
+
 // Rows that share a KV head and a line of the block lists. Packed heads alternate, so that few positions fill a tile.
 struct Tile {
   int b, kv_head, line, rows;
   int heads[kTileRows], positions[kTileRows];
   // For each multiple of kChunkKeys, what other heads have found the mask to be. It may be null.
   std::atomic<Coverage>* coverages;
-};
 
-// The keys `base + span`. The base is a multiple of kChunkKeys, and the span lies within [0, kChunkKeys).
-struct Chunk {
-  int base;
-  Range span;
-  bool partial;
+  Coverage known_coverage(const Chunk& chunk) const {
+    if (!chunk.partial) return Coverage::kFull;
+    return coverages ? coverages[chunk.base / kChunkKeys].load(std::memory_order_relaxed) : Coverage::kUnknown;
+  }
+
+  void share_coverage(const Chunk& chunk, Coverage coverage) const {
+    if (coverages) coverages[chunk.base / kChunkKeys].store(coverage, std::memory_order_relaxed);
+  }
 };
 
 // Numbers the tiles of each KV head, the last queries first: under a causal mask those take longest.
@@ -97,7 +106,8 @@ void cut_into_chunks(int64_t begin, int64_t end, bool partial, const Visit& visi
 
 // Neighbouring blocks that follow each other in the list are joined.
 template <class List, class Visit>
-void walk_list(const List& list, const Shape& shape, const Tile& tile, bool partial, Status& status, const Visit& visit) {
+void walk_list(
+    const List& list, const Shape& shape, const Tile& tile, bool partial, Status& status, const Visit& visit) {
   const int64_t count = list.counts.at(tile.b, tile.heads[0], tile.line);
   if (count < 0 || count > list.entries) {
     status = "the BlockMask has a block count that is negative, or larger than its list of block indices";
@@ -121,7 +131,8 @@ void walk_list(const List& list, const Shape& shape, const Tile& tile, bool part
 // What the mask's bounds prove of the rectangle around the tile and the chunk.
 template <class Call>
 Coverage proven_coverage(const Call& call, const Tile& tile, const Chunk& chunk) {
-  const int heads = decltype(Call::mask_mod)::kUsesHead ? int(std::min<int64_t>(tile.rows, call.shape.packed_heads)) : 1;
+  const int heads =
+      decltype(Call::mask_mod)::kUsesHead ? int(std::min<int64_t>(tile.rows, call.shape.packed_heads)) : 1;
   bool any = false, all = true;
   for (int row = 0; row < heads; ++row) {
     const auto [may_keep_any, keeps_all] = call.bounds.of(
