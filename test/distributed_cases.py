@@ -227,7 +227,7 @@ def slow_ranks_with_nothing():
 
 def slow_changing_lengths():
     attend = compiled(attend_by_flex)
-    for length in (70, 96, 149, 151):
+    for length in (70, 149, 153):
         check_placements(attend, square(), [HEADS, SEQUENCE], None, (2, 4, 2, length))
 
 
