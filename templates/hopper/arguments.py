@@ -4,17 +4,13 @@ from __future__ import annotations
 
 import sympy
 import torch
+from torch.utils._sympy.functions import Min
 
 from flexind.templates.hopper.queue import Queue
-from flexind.templates.hopper.scores import Scores
 from flexind.templates.launch import Descriptor, Pointer, Scalar
-from flexind.templates.mods.fold import exponent
-from flexind.templates.mods.program import INDICES
-from flexind.templates.mods.triton import bind, bind_nodes
 from flexind.templates.plan import Planned
 from flexind.templates.problem import Problem, Unsupported
 from flexind.templates.tensor import Size, Tensor
-from torch.utils._sympy.functions import Min
 
 _L2_SHARE = 0.4
 """Each half of the cache keeps its own copy of what its multiprocessors read."""
@@ -35,22 +31,6 @@ def descriptors(
     if not (tensor.aligned and even and tensor.strides[3] == 1):
         raise Unsupported(f"the rows of {tensor.name} are not contiguous, or do not begin at multiples of 16 bytes")
     return tuple(Descriptor(tensor, (1, 1, rows, width), writes) for width in parts)
-
-
-def scores(problem: Problem, planned: Planned, *, reports_faults: bool) -> Scores:
-    along = "q" if planned.rule.holds_keys else "kv"
-    folded = exponent(problem.score_mod, problem.scale, along)
-    faulty = reports_faults and folded.values is not None and folded.values.fault is not None
-    return Scores(
-        plan=planned.plan,
-        rule=planned.rule,
-        factor=folded.factor,
-        varying=folded.values and bind(folded.values, problem.sizes, "score", fast=True),
-        linear=folded.linear and bind_nodes("linear_bias", INDICES, folded.linear, problem.sizes),
-        positional=folded.linear is not None or (folded.values is not None and along in folded.values.depends_on),
-        unbounded=folded.unbounded,
-        flags=Pointer(planned.flags, writes=True) if faulty else None,
-    )
 
 
 def queue(problem: Problem, planned: Planned, heads: Size, *, step_bytes: int, sharing: int) -> tuple[Queue, Size]:

@@ -1,6 +1,6 @@
-"""The backward: a block holds 128 keys, 64 a consumer, and steps through their queries with five products a step.
+"""The backward for 128 keys a block, 64 a consumer, with five products a step.
 
-Tiles of scores are transposed here: a row is a key. dK and dV stay in registers, and TMA adds each step's dQ to memory.
+dK and dV stay in registers, and TMA adds each step's dQ to memory.
 """
 
 from typing import NamedTuple
@@ -11,45 +11,13 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma, warpgroup_mma_wait
 
 from flexind.templates.entry import Value
-from flexind.templates.hopper import lanes, query_gradient, queue, ring, tiles
-from flexind.templates.hopper.query_gradient import Address
-from flexind.templates.hopper.scores import Place, indices, mask_words, modify, times_factor
+from flexind.templates.hopper import backward_steps, lanes, query_gradient, queue, ring, tiles
+from flexind.templates.hopper.backward_steps import DELTA, LSE, Address, statistic, through_mod, weigh
+from flexind.templates.hopper.scores import Place, add_to_table, mask_words, start_products
 from flexind.templates.hopper.tiles import ROWS
-from flexind.templates.triton_compat import thread_barrier, tma_load
+from flexind.templates.triton_compat import thread_barrier
 
 CONSUMERS = gl.constexpr(2)
-
-
-class Inputs(NamedTuple):
-    query: Value
-    key: Value
-    value: Value
-    grad_out: Value
-    statistics: Value
-    """For each step of each head: the log-sum-exp of its queries, then their delta."""
-    wide_rows: Value
-    """For each step of each head: where its dQ is added up."""
-    group: Value
-
-
-class Outputs(NamedTuple):
-    grad_query: Value
-    """The targets of a step's pieces, which the consumers take in turn."""
-    grad_key: Value
-    grad_value: Value
-    scale: Value
-
-
-class Rings(NamedTuple):
-    key: Value
-    value: Value
-    step: Value
-
-
-class StepTiles(NamedTuple):
-    query: Value
-    grad_out: Value
-    statistics: Value
 
 
 class Buffers(NamedTuple):
@@ -58,144 +26,90 @@ class Buffers(NamedTuple):
     staging: Value
 
 
-@gluon.jit
-def _load_held(descriptors, target, done, job, kv_head, note=None):
-    barrier = ring.claim(target, done, tiles.nbytes(descriptors.type), note)
-    tiles.load(descriptors, target.tiles, ring.slot(target, done), barrier, job.b, kv_head, job.line * CONSUMERS * ROWS)
+class Counts(NamedTuple):
+    """The slots that a consumer has passed in each ring."""
+
+    key_slots: Value
+    value_slots: Value
+    steps: Value
 
 
 @gluon.jit
-def _load_step(inputs, target, steps, jobs, plan, job, step, h, config):
-    number = (job.b * jobs.heads * config.heads_per_job + h) * plan.line_steps + step
-    nbytes: gl.constexpr = tiles.nbytes((inputs.query + inputs.grad_out).type) + 2 * inputs.statistics.block_type.nbytes
-    row, slot = step * config.queries, ring.slot(target, steps)
-    barrier = ring.claim(target, steps, nbytes, (h, row, gl.load(inputs.wide_rows + number)))
-    tiles.load(inputs.query, target.tiles.query, slot, barrier, job.b, h, row)
-    tiles.load(inputs.grad_out, target.tiles.grad_out, slot, barrier, job.b, h, row)
-    for kind in gl.static_range(2):
-        buffer = target.tiles.statistics.index(2 * slot + kind)
-        tma_load(inputs.statistics, [(2 * number + kind) * config.queries], barrier, buffer)
+def _send_last_piece(outputs, staging, job, address, config, consumer: gl.constexpr):
+    """The consumers take a step's pieces in turn."""
+    count: gl.constexpr = len(outputs.grad_query)
+    query_gradient.send(
+        outputs.grad_query[count - 1 - (count - 1 - consumer) % CONSUMERS], staging, job.b, address, config
+    )
 
 
 @gluon.jit
-def _loader(inputs, rings, jobs, plan, config):
-    """The values come after the first step, because their slot is the last to be freed. An empty line has none."""
-    ticket, done, values, steps = gl.program_id(0), 0, 0, 0
-    width = queue.bunch(jobs, plan)
-    while ticket < jobs.pairs * plan.lines:
-        job, step = queue.job_at(jobs, plan, width, ticket)
-        h, place, turns = job.h * config.heads_per_job, 0, job.count * config.heads_per_job
-        _load_held(inputs.key, rings.key, done, job, h // inputs.group, job)
-        drawn = queue.draw(jobs, plan) if turns == 0 else 0
-        for turn in range(turns):
-            place = gl.where(place + 1 < job.count, place + 1, 0)
-            following = queue.step_at(plan, job, place)
-            drawn = queue.draw_near_end(jobs, plan, turn, turns, drawn)
-            _load_step(inputs, rings.step, steps, jobs, plan, job, step, h, config)
-            if turn == 0:
-                _load_held(inputs.value, rings.value, values, job, h // inputs.group)
-                values += 1
-            step, h, steps = following, h + (place == 0).to(gl.int32), steps + 1
-        ticket, done = queue.ticket_of(drawn), done + 1
-    queue.stop(rings.key, done)
+def _start_weight_gradient(rings, counts, grad_out, consumer: gl.constexpr):
+    ring.acquire(rings.value, counts.value_slots)
+    value = tiles.at(rings.value.tiles, ring.held_slot(rings.value, counts.value_slots, counts.steps))
+    return tiles.start_inner_products(tiles.rows_of(value, consumer), grad_out)
 
 
 @gluon.jit
-def _statistic(rings, slot, kind: gl.constexpr, config):
-    layout: gl.constexpr = gl.SliceLayout(0, tiles.accumulator_layout(config.queries))
-    return rings.step.tiles.statistics.index(2 * slot + kind).load(layout)[None, :]
-
-
-@gluon.jit
-def _weights(lse, products, place, words, masked, scores):
-    values, offset = modify(scores, products, place, words)
-    exponents = times_factor(scores, values) - lse
-    if scores.linear is not None:
-        exponents += lanes.spread(offset, products.shape[1])
-    weights = gl.exp2(exponents)
-    if masked:
-        weights = lanes.mask(weights, words, 0.0)
-    return weights
-
-
-@gluon.jit
-def _through_mod(grads, products, place, words, masked, scores, score_grad):
-    q, kv = indices(scores.rule, place)
-    live = lanes.kept(words, grads.shape[1])
-    result = score_grad.function(products, place.b, place.h, q, kv, grads, live, score_grad.captures)[0]
-    result = gl.broadcast(result, grads)[0]
-    if masked:
-        result = lanes.mask(result, words, 0.0)
-    return result
-
-
-@gluon.jit
-def _last_of(targets, consumer: gl.constexpr):
-    return targets[len(targets) - 1 - (len(targets) - 1 - consumer) % CONSUMERS]
-
-
-@gluon.jit
-def _step(outputs, rings, buffers, counts, state, job, number, is_last, scores, score_grad, config, consumer):
+def _step(outputs, rings, buffers, counts, state, job, number, is_last, scores, score_grad, config, consumer, masked):
     """`number` is the step's place in the job's line."""
-    done, values, steps = counts
     grad_key, grad_value, staged = state
-    words = mask_words(scores, job, job.h, number, consumer)
-    slot = ring.acquire(rings.step, steps)
-    query, grad_out = tiles.at(rings.step.tiles.query, slot), tiles.at(rings.step.tiles.grad_out, slot)
-    key = tiles.at(rings.key.tiles, ring.held_slot(rings.key, done, steps))
-    products = tiles.start_inner_products(tiles.rows_of(key, consumer), query)
-    ring.acquire(rings.value, values)
-    value = tiles.at(rings.value.tiles, ring.held_slot(rings.value, values, steps))
-    grad_weights = tiles.start_inner_products(tiles.rows_of(value, consumer), grad_out)
-    query_gradient.send(_last_of(outputs.grad_query, consumer), buffers.staging, job.b, staged)
+    words = mask_words(scores, job, job.h, number, consumer) if masked else None
+    slot = ring.acquire(rings.step, counts.steps)
+    query, grad_out = backward_steps.step_tiles(rings, slot)
+    key = tiles.at(rings.key.tiles, ring.held_slot(rings.key, counts.key_slots, counts.steps))
+    dtype: gl.constexpr = key[0].dtype
+    address = Address(*ring.read_note(rings.step, counts.steps, 3))
+    place = Place(job.b, address.h, (job.line * CONSUMERS + consumer) * ROWS, address.step * config.queries)
+    products = start_products(scores, tiles.rows_of(key, consumer), query, place)
+    if not config.lean:
+        grad_weights = _start_weight_gradient(rings, counts, grad_out, consumer)
+    _send_last_piece(outputs, buffers.staging, job, staged, config, consumer)
 
-    address = Address(*ring.read_note(rings.step, steps, 3))
-    place = Place(job.b, address.h, (job.line * CONSUMERS + consumer) * ROWS, address.row)
-    lse = _statistic(rings, slot, 0, config)
-    products = warpgroup_mma_wait(len(value), deps=[products])
-    weights = _weights(lse, products, place, words, number < job.masked, scores)
-    grad_weights = warpgroup_mma_wait(0, deps=[grad_weights])
-    grad_scores = weights * (grad_weights - _statistic(rings, slot, 1, config))
-    if score_grad is not None:
-        grad_scores = _through_mod(grad_scores, products, place, words, number < job.masked, scores, score_grad)
-    weights, grad_scores = weights.to(key[0].dtype), grad_scores.to(key[0].dtype)
+    products = warpgroup_mma_wait(0 if config.lean else len(grad_out), deps=[products])
+    weights = weigh(statistic(rings, slot, LSE, config), products, place, words, masked, scores)
+    if config.lean:
+        packed = lanes.pack(weights, dtype)
+        grad_weights = _start_weight_gradient(rings, counts, grad_out, consumer)
+        grad_value = tiles.start_adding(grad_value, lanes.unpack(packed, dtype), grad_out, True)
+    grad_weights = warpgroup_mma_wait(len(grad_out) if config.lean else 0, deps=[grad_weights])
+    grad_scores = (grad_weights - statistic(rings, slot, DELTA, config)) * (
+        lanes.widen(packed, dtype) if config.lean else weights
+    )
+    add_to_table(scores, grad_scores, place)
+    grad_scores = through_mod(grad_scores, products, place, words, masked, scores, score_grad).to(dtype)
 
     # Each consumer signals its half early and waits for the other's late, so that they need not run in step: one
     # computes weights while the other multiplies. Neither gets two steps ahead, hence two tiles and two barriers each.
-    both = buffers.grad_scores.index(steps & 1)
+    both = buffers.grad_scores.index(counts.steps & 1)
     both.slice(consumer * ROWS, ROWS).store(grad_scores)
-    if config.late_fence:
-        grad_value = tiles.start_adding(grad_value, weights, grad_out, True)
+    if not config.lean:
+        grad_value = tiles.start_adding(grad_value, weights.to(dtype), grad_out, True)
+    if config.lean:
+        grad_key = tiles.start_adding(grad_key, grad_scores, query, True)
     fence_async_shared()
-    ring.signal(2 * consumer + (steps & 1))
-    if not config.late_fence:
-        grad_value = tiles.start_adding(grad_value, weights, grad_out, True)
-    if not config.key_last:
-        grad_key = tiles.start_adding(grad_key, grad_scores, query, True)
+    ring.signal(2 * consumer + (counts.steps & 1))
     tma.store_wait(0)
-    ring.await_signal(2 * (1 - consumer) + (steps & 1))
-    ring.arrive(rings.value, values, is_last)
+    ring.await_signal(2 * (1 - consumer) + (counts.steps & 1))
+    ring.arrive(rings.value, counts.value_slots, is_last)
+    if config.lean:
+        grad_value, grad_key = tiles.finish(grad_value, len(query)), tiles.finish(grad_key, 0)
     started = query_gradient.start(outputs.grad_query[consumer].piece, both, key)
-    if config.key_last:
+    if not config.lean:
         grad_key = tiles.start_adding(grad_key, grad_scores, query, True)
-        share = warpgroup_mma_wait(len(query), deps=[started])
-        query_gradient.stage(outputs.grad_query[consumer], buffers.staging, share, address, outputs.scale)
-        finished = warpgroup_mma_wait(0, deps=grad_key + grad_value)
-        ring.release(rings.step, steps, True)
-    else:
-        finished = warpgroup_mma_wait(1, deps=grad_key + grad_value)
-        ring.release(rings.step, steps, True)
-        share = warpgroup_mma_wait(0, deps=[started])
-        query_gradient.stage(outputs.grad_query[consumer], buffers.staging, share, address, outputs.scale)
+    share = warpgroup_mma_wait(0 if config.lean else len(query), deps=[started])
+    query_gradient.stage(outputs.grad_query[consumer], buffers.staging, share, address, outputs.scale)
+    finished = warpgroup_mma_wait(0, deps=grad_key + grad_value)
+    ring.release(rings.step, counts.steps, True)
     for later in gl.static_range(consumer + CONSUMERS, len(outputs.grad_query), CONSUMERS):
-        _another_piece(outputs, later, buffers.staging, both, key, job, address)
+        _another_piece(outputs, later, buffers.staging, both, key, job, address, config)
     return finished[: len(grad_key)], finished[len(grad_key) :], address
 
 
 @gluon.jit
-def _another_piece(outputs, number: gl.constexpr, staging, grad_scores, key, job, address):
+def _another_piece(outputs, number: gl.constexpr, staging, grad_scores, key, job, address, config):
     started = query_gradient.start(outputs.grad_query[number].piece, grad_scores, key)
-    query_gradient.send(outputs.grad_query[number - CONSUMERS], staging, job.b, address)
+    query_gradient.send(outputs.grad_query[number - CONSUMERS], staging, job.b, address, config)
     share = warpgroup_mma_wait(0, deps=[started])
     tma.store_wait(0)
     thread_barrier()
@@ -212,47 +126,57 @@ def _store(descriptors, staging, tile, factor: gl.constexpr, job, consumer: gl.c
 
 @gluon.jit
 def _consumer(outputs, rings, buffers, scores, score_grad, config, consumer: gl.constexpr):
-    done, values, steps = 0, 0, 0
-    job = queue.receive(rings.key, done)
-    while job.count != queue.STOP:
+    keys, values, steps = 0, 0, 0
+    job = queue.receive(rings.key, keys)
+    while job.length != queue.STOP:
         nothing = Address(0, 0, query_gradient.NOWHERE)
         state = (tiles.zeros_like(outputs.grad_key), tiles.zeros_like(outputs.grad_value), nothing)
-        number, turns = 0, job.count * config.heads_per_job
-        for turn in tl.range(turns, disable_licm=not config.licm):
-            counts, is_last = (done, values, steps + turn), turn == turns - 1
-            state = _step(outputs, rings, buffers, counts, state, job, number, is_last, scores, score_grad, config, consumer)
-            number = gl.where(number + 1 < job.count, number + 1, 0)
-        ring.release(rings.key, done, True)
-        query_gradient.send(_last_of(outputs.grad_query, consumer), buffers.staging, job.b, state[2])
+        end = steps + job.length * config.heads_per_job
+        for _head in range(config.heads_per_job):
+            for masked in gl.static_range(1, -1, -1):
+                # Addresses that are hoisted out of the loop spill.
+                for number in tl.range(
+                    0 if masked else job.masked, job.masked if masked else job.length, disable_licm=True
+                ):
+                    counts, is_last = Counts(keys, values, steps + number), steps + number == end - 1
+                    state = _step(
+                        outputs,
+                        rings,
+                        buffers,
+                        counts,
+                        state,
+                        job,
+                        number,
+                        is_last,
+                        scores,
+                        score_grad,
+                        config,
+                        consumer,
+                        masked,
+                    )
+            steps += job.length
+        ring.release(rings.key, keys, True)
+        _send_last_piece(outputs, buffers.staging, job, state[2], config, consumer)
         _store(outputs.grad_value, buffers.staging, state[1], 1.0, job, consumer)
         _store(outputs.grad_key, buffers.staging, state[0], outputs.scale, job, consumer)
-        done, values, steps = done + 1, values + (job.count > 0).to(gl.int32), steps + turns
-        job = queue.receive(rings.key, done)
+        keys, values = keys + 1, values + (job.length > 0).to(gl.int32)
+        job = queue.receive(rings.key, keys)
     tma.store_wait(0)
 
 
 @gluon.jit
 def backward(inputs, outputs, jobs, scores, score_grad, config):
-    step_tiles = StepTiles(
-        tiles.allocate(inputs.query, config.stages),
-        tiles.allocate(inputs.grad_out, config.stages),
-        gl.allocate_shared_memory(gl.float32, [2 * config.stages, config.queries], inputs.statistics.layout),
-    )
-    rings = Rings(
-        ring.make(tiles.allocate(inputs.key, config.key_stages), config.key_stages, CONSUMERS),
-        ring.make(tiles.allocate(inputs.value, config.value_stages), config.value_stages, CONSUMERS),
-        ring.make(step_tiles, config.stages, CONSUMERS),
-    )
+    rings = backward_steps.make_rings(inputs, config, CONSUMERS)
     dtype: gl.constexpr = inputs.key[0].dtype
-    both = gl.allocate_shared_memory(dtype, [2, CONSUMERS * ROWS, config.queries], gl.NVMMASharedLayout(128, 16))
+    both = gl.allocate_shared_memory(dtype, [2, config.keys, config.queries], gl.NVMMASharedLayout(128, 16))
     first = Buffers(both, gl.allocate_shared_memory(gl.float32, [ROWS, ROWS], gl.NVMMASharedLayout(128, 32)))
     second = Buffers(both, gl.allocate_shared_memory(gl.float32, [ROWS, ROWS], gl.NVMMASharedLayout(128, 32)))
     gl.warp_specialize(
         [
             (_consumer, (outputs, rings, first, scores, score_grad, config, 0)),
             (_consumer, (outputs, rings, second, scores, score_grad, config, 1)),
-            (_loader, (inputs, rings, jobs, scores.plan, config)),
+            (backward_steps.loader, (inputs, rings, jobs, scores.plan, config)),
         ],
         [4, 1],
-        [config.registers, 504 - 2 * config.registers],
+        [240, 24],
     )

@@ -8,18 +8,16 @@ from typing import Any, NamedTuple
 import torch
 
 from flexind.templates.entry import Value, triton_launch, view
-from flexind.templates.hopper import arguments, backward_kernel, rows
-from flexind.templates.hopper.backward_kernel import Inputs, Outputs
+from flexind.templates.hopper import arguments, backward_kernel, mod_steps, rows, split_backward_kernel
+from flexind.templates.hopper.backward_steps import Inputs, Outputs
 from flexind.templates.hopper.config import ROWS, BackwardConfig, backward_config
 from flexind.templates.hopper.query_gradient import Target
 from flexind.templates.launch import Descriptor, Launch, Pointer, Recipe, Scalar
-from flexind.templates.mods.fold import on_products
-from flexind.templates.mods.triton import BoundMod, bind
-from flexind.templates.plan import Planned, Tiling, plan, varies
+from flexind.templates.plan import Planned, Tiling, plan
 from flexind.templates.problem import Backward, Problem, Unsupported
 from flexind.templates.tensor import Size, Tensor, ceil_div
 
-_KEYS = 2 * ROWS
+_MOST_DIRECT_SHARES = 4
 _WIDE_COLUMNS = rows.WIDE_COLUMNS.value
 
 
@@ -37,15 +35,25 @@ def backward(call: Backward, config: BackwardConfig | None = None) -> Recipe:
     arguments.check_dtypes(problem)
     if problem.deterministic:
         raise Unsupported("it adds up dQ in no fixed order")
-    config = config or backward_config(problem, varies(problem, "h", holds_keys=True))
-    planned = plan(problem, Tiling(_KEYS, config.queries, holds_keys=True))
+    scatters = has_scatters(call)
+    config = config or backward_config(problem, scatters)
+    if config.keys == ROWS and scatters:
+        raise Unsupported("at these head dims or block sizes it has no gradients for captured tensors")
+    planned = plan(problem, Tiling(config.keys, config.queries, holds_keys=True))
     sharers = problem.group // config.heads_per_job
     scratch = _scratch(call, config, sharers)
-    launches = [planned.launch, _prepare(call, config, scratch), _main(call, config, planned, scratch)]
-    launches.append(_round(call, config, scratch))
+    mods = mod_steps.for_backward(problem, planned, call.score_grad)
+    launches = [planned.launch, *mods.before, _prepare(call, config, scratch)]
+    launches += [_main(call, config, planned, mods, scratch), _round(call, config, scratch), *mods.after]
     if sharers > 1:
         launches.append(_sum_groups(call, scratch, sharers))
-    return Recipe("hopper", config, tuple(launches), (*planned.scratch, *(scratch if sharers > 1 else scratch[:3])))
+    return Recipe(
+        "hopper", config, tuple(launches), (*planned.scratch, *mods.scratch, *(scratch if sharers > 1 else scratch[:3]))
+    )
+
+
+def has_scatters(call: Backward) -> bool:
+    return call.score_grad is not None and bool(call.score_grad.scatters)
 
 
 def _scratch(call: Backward, config: BackwardConfig, sharers: int) -> _Scratch:
@@ -70,7 +78,9 @@ def _pieces(config: BackwardConfig) -> tuple[rows.Piece, ...]:
     """At least one for each consumer."""
     pieces: list[rows.Piece] = []
     for part, part_width in enumerate(config.qk_parts):
-        width = min(part_width, ROWS // 2 if config.qk_parts == (ROWS,) and config.queries == ROWS else ROWS)
+        width = min(
+            part_width, ROWS // 2 if (config.qk_parts, config.queries, config.keys) == ((64,), 64, 128) else ROWS
+        )
         for column, row in itertools.product(range(0, part_width, width), range(0, config.queries, ROWS)):
             offset = sum(ROWS * piece.width for piece in pieces)
             pieces.append(rows.Piece(row, sum(config.qk_parts[:part]) + column, width, part, column, offset))
@@ -87,39 +97,34 @@ def _wide(config: BackwardConfig, scratch: _Scratch, *, writes: bool) -> rows.Wi
     return rows.Wide(Pointer(scratch.wide, writes), step_size, _pieces(config), Pointer(scratch.wide_rows, writes))
 
 
-def _score_grad(call: Backward) -> BoundMod | None:
-    mod = call.score_grad and on_products(call.score_grad, call.problem.scale)
-    if mod is None or (mod.result.op == "argument" and mod.result.value == "grad" and not mod.scatters):
-        return None
-    return bind(mod, call.problem.sizes, "grad", fast=True)
-
-
-def _main(call: Backward, config: BackwardConfig, planned: Planned, scratch: _Scratch) -> Launch:
-    problem = call.problem
-    step_bytes = config.heads_per_job * config.queries * (6 * problem.qk_dim + 2 * problem.v_dim)
+def _main(
+    call: Backward, config: BackwardConfig, planned: Planned, mods: mod_steps.ModSteps, scratch: _Scratch
+) -> Launch:
+    problem, split = call.problem, config.keys == ROWS
+    step_bytes = config.queries * (6 * problem.qk_dim + 2 * problem.v_dim)
     jobs, blocks = arguments.queue(problem, planned, scratch.grad_key.sizes[1], step_bytes=step_bytes, sharing=1)
     tree = {
         "inputs": Inputs(
             arguments.descriptors(problem, problem.query, config.queries, config.qk_parts),
-            arguments.descriptors(problem, problem.key, _KEYS, config.qk_parts),
-            arguments.descriptors(problem, problem.value, _KEYS, config.v_parts),
+            arguments.descriptors(problem, problem.key, config.keys, config.qk_parts),
+            arguments.descriptors(problem, problem.value, config.keys, config.v_parts),
             arguments.descriptors(problem, call.grad_out, config.queries, config.v_parts),
             Descriptor(scratch.statistics, (config.queries,)),
             Pointer(scratch.wide_rows),
             problem.group,
         ),
         "outputs": Outputs(
-            tuple(_target(call, scratch, piece) for piece in _pieces(config)),
+            _wide(config, scratch, writes=True) if split else tuple(_target(call, scratch, p) for p in _pieces(config)),
             arguments.descriptors(problem, scratch.grad_key, ROWS, config.qk_parts, writes=True),
             arguments.descriptors(problem, scratch.grad_value, ROWS, config.v_parts, writes=True),
             float(problem.scale),
         ),
         "jobs": jobs,
-        "scores": arguments.scores(problem, planned, reports_faults=False),
-        "score_grad": _score_grad(call),
+        "scores": mods.scores,
+        "score_grad": mods.score_grad,
         "config": config,
     }
-    body = backward_kernel.backward
+    body = split_backward_kernel.backward if split else backward_kernel.backward
     return triton_launch("hopper_backward", body, tree, (blocks,), language="gluon", num_warps=4, maxnreg=168)
 
 
@@ -140,13 +145,14 @@ def _pass(name: str, body: Any, tensor: Tensor, step: int, tree: dict[str, Value
 def _prepare(call: Backward, config: BackwardConfig, scratch: _Scratch) -> Launch:
     problem, sparsity = call.problem, call.problem.sparsity
     counts = tuple(view(listed.counts, problem.sizes) for listed in problem.block_lists(by_query=True))
-    blocks = (sparsity.q_block, sparsity.kv_block // _KEYS) if sparsity else (1, 1)
+    most_direct = -1 if config.keys == ROWS else _MOST_DIRECT_SHARES
+    blocks = (sparsity.q_block, sparsity.kv_block // config.keys) if sparsity else (1, 1)
     tree = {
         "out": _matrix(problem, call.out),
         "grad_out": _matrix(problem, call.grad_out),
         "lse_log2": view(call.lse_log2, problem.sizes),
         "grad_lse_log2": call.grad_lse_log2 and view(call.grad_lse_log2, problem.sizes),
-        "shares": rows.Shares(counts, *blocks, Scalar(ceil_div(problem.kv_len, _KEYS))),
+        "shares": rows.Shares(counts, *blocks, Scalar(ceil_div(problem.kv_len, config.keys)), most_direct),
         "statistics": Pointer(scratch.statistics, writes=True),
         "wide": _wide(config, scratch, writes=True),
         "grad_query": _matrix(problem, call.grad_query, writes=True),

@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
+from flexind.templates.plan import varies
+from flexind.templates.plan.estimate import middle_line
 from flexind.templates.problem import Problem, Unsupported
 
 ROWS = 64
 _PARTS = {32: (32,), 48: (32, 16), 64: (64,), 80: (64, 16), 96: (64, 32), 128: (128,), 192: (128, 64), 256: (128, 128)}
 _TILE_BYTES = 224 * 1024
 """The other 3 KB hold barriers, notes and statistics."""
+_REDUCTION_BYTES = 8 * 1024
+_TILE_REGISTERS = 208
+"""The others hold addresses and counters."""
 
 
 class ForwardConfig(NamedTuple):
@@ -23,21 +29,23 @@ class ForwardConfig(NamedTuple):
     query_in_registers: bool
     take_turns: bool
     """Consumers start their products in a fixed order, so that their softmaxes do not compete."""
+    masked_loop: bool
+    """Whether long runs of masked steps get a loop of their own, which takes a second to compile."""
 
 
 class BackwardConfig(NamedTuple):
+    keys: int
+    """128, or 64 for the kernel that splits dK from dV."""
     queries: int
     qk_parts: tuple[int, ...]
     v_parts: tuple[int, ...]
     stages: int
     key_stages: int
     value_stages: int
-    registers: int
     heads_per_job: int
     """The query heads whose dK and dV add up in one block's registers."""
-    key_last: bool = True
-    late_fence: bool = True
-    licm: bool = True
+    lean: bool = False
+    """The weights are rounded before their gradient is computed, which frees a third of the tiles' registers."""
 
 
 def _parts(dim: int) -> tuple[int, ...]:
@@ -48,52 +56,94 @@ def _parts(dim: int) -> tuple[int, ...]:
 
 
 def _step(block: int | None, largest: int, name: str) -> int:
-    """A step lies within a block: a product would turn a NaN in an unlisted neighbour into a NaN result."""
+    """A tile lies within a block: a product would turn a NaN in an unlisted neighbour into a NaN result."""
     for step in (largest, ROWS):
         if block is None or block % step == 0:
             return step
     raise Unsupported(f"the BlockMask's {name} block is {block}, which is no multiple of {ROWS}")
 
 
-def forward_config(problem: Problem) -> ForwardConfig:
+def forward_config(problem: Problem, consumers: int | None = None) -> ForwardConfig:
     qk_parts, v_parts = _parts(problem.qk_dim), _parts(problem.v_dim)
     qk, v = sum(qk_parts), sum(v_parts)
     keys = _step(problem.sparsity and problem.sparsity.kv_block, 128 if v <= 128 and qk <= 192 else 64, "key")
-    consumers = 2
+    line = middle_line(problem)
+    consumers = consumers or (3 if _fits_three(problem) and line.full >= 12 and _fills_three(problem) else 2)
     if qk > 128 and v == 128:
         v_parts = (64, 64)
-    output_buffers = len(v_parts) if qk + v <= 256 else 1
+    output_buffers = 1 if len(set(v_parts)) == 1 else len(v_parts)
     query_bytes, step_bytes = 2 * consumers * ROWS * qk, 2 * keys * (qk + v)
     free = _TILE_BYTES - 2 * consumers * ROWS * sum(v_parts[:output_buffers]) - query_bytes
-    in_registers = qk <= 128 and v <= 128
     query_stages = 2 if free >= query_bytes + 2 * step_bytes else 1
-    stages = min(4, (free - (query_stages - 1) * query_bytes) // step_bytes)
-    return ForwardConfig(consumers, keys, qk_parts, v_parts, stages, query_stages, output_buffers, in_registers, v > 128)
+    return ForwardConfig(
+        consumers=consumers,
+        keys=keys,
+        qk_parts=qk_parts,
+        v_parts=v_parts,
+        stages=min(4, (free - (query_stages - 1) * query_bytes) // step_bytes),
+        query_stages=query_stages,
+        output_buffers=output_buffers,
+        query_in_registers=consumers == 2 and qk <= 128 and v <= 128,
+        take_turns=qk > 128,
+        masked_loop=line.undecided > 4,
+    )
 
 
-def backward_config(problem: Problem, mask_varies_by_head: bool) -> BackwardConfig:
-    qk_parts, v_parts = (_parts(max(dim, 64)) for dim in (problem.qk_dim, problem.v_dim))
+def _fits_three(problem: Problem) -> bool:
+    """Three consumers hide the softmax better where the products are short, but have 160 registers each."""
+    return max(problem.qk_dim, problem.v_dim) <= 64 and problem.score_mod is None
+
+
+def _fills_three(problem: Problem) -> bool:
+    hint = problem.sizes.hint
+    jobs = hint(problem.batch) * hint(problem.heads) * hint(problem.q_len) // (3 * ROWS)
+    return hint(problem.q_len) >= 2048 and jobs >= 4 * problem.device.multiprocessors
+
+
+def forward_alternatives(problem: Problem) -> Iterator[ForwardConfig]:
+    config = forward_config(problem)
+    yield config._replace(take_turns=not config.take_turns)
+    if _fits_three(problem):
+        yield forward_config(problem, 5 - config.consumers)
+
+
+def backward_config(problem: Problem, scatters: bool = False) -> BackwardConfig:
+    qk_parts, v_parts = (_parts(max(dim, ROWS)) for dim in (problem.qk_dim, problem.v_dim))
     qk, v = sum(qk_parts), sum(v_parts)
-    if qk + v > 320 or qk == 256:
-        raise Unsupported(f"dK and dV of head dims {problem.qk_dim} and {problem.v_dim} do not fit the registers")
-    if problem.sparsity and problem.sparsity.kv_block % (2 * ROWS):
-        raise Unsupported(f"the BlockMask's key block is {problem.sparsity.kv_block}, no multiple of {2 * ROWS}")
-    queries = _step(problem.sparsity and problem.sparsity.q_block, 128 if qk + v <= 160 else 64, "query")
-    key_bytes, value_bytes = 4 * ROWS * qk, 4 * ROWS * v
-    free = _TILE_BYTES - key_bytes - value_bytes - 4 * queries * (qk + v) - 8 * ROWS * queries - 8 * ROWS * ROWS
+    q_block, kv_block = (problem.sparsity.q_block, problem.sparsity.kv_block) if problem.sparsity else (None, None)
+    keys = _step(kv_block, 128 if qk + v <= 320 else 64, "key")
+    queries = _step(q_block, 128 if keys == 128 and qk + v <= 128 else 64, "query")
+    heads_per_job = _heads_per_job(problem, keys)
+    if keys == ROWS:
+        qk_parts, v_parts = ((ROWS,) * -(-dim // ROWS) for dim in (qk, v))
+        stages = 2 if qk + v <= 256 else 1
+        return BackwardConfig(keys, queries, qk_parts, v_parts, 2, stages, stages, heads_per_job)
+    key_bytes, value_bytes = 2 * keys * qk, 2 * keys * v
+    free = _TILE_BYTES - key_bytes - value_bytes - 4 * queries * (qk + v + keys) - 8 * ROWS * ROWS
+    if scatters:
+        free -= _REDUCTION_BYTES
+    if free < 0:
+        raise Unsupported("at these head dims, no shared memory is left to sum the gradients of captured tensors")
     key_stages = 2 if free >= key_bytes else 1
     value_stages = 2 if free >= key_bytes + value_bytes else 1
-    heads_per_job = 1 if mask_varies_by_head else _heads_per_job(problem)
-    return BackwardConfig(queries, qk_parts, v_parts, 2, key_stages, value_stages, 240, heads_per_job)
+    lean = scatters or (qk + v) // 2 + queries + queries // 8 > _TILE_REGISTERS
+    return BackwardConfig(keys, queries, qk_parts, v_parts, 2, key_stages, value_stages, heads_per_job, lean)
 
 
-def _heads_per_job(problem: Problem) -> int:
-    """As much of a group as still leaves each multiprocessor a few jobs."""
+def backward_alternatives(problem: Problem, scatters: bool) -> Iterator[BackwardConfig]:
+    config = backward_config(problem, scatters)
+    return (config._replace(heads_per_job=heads) for heads in _shares_of_a_group(problem)[:4])
+
+
+def _shares_of_a_group(problem: Problem) -> list[int]:
+    """The heads of a job have one plan."""
+    most = 1 if varies(problem, "h", holds_keys=True) else problem.group
+    return [heads for heads in range(1, most + 1) if problem.group % heads == 0]
+
+
+def _heads_per_job(problem: Problem, keys: int) -> int:
+    """As many as leave each multiprocessor enough jobs to even out. Masks that vary by batch entry need more."""
     hint = problem.sizes.hint
-    jobs = hint(problem.batch) * hint(problem.heads) * -(-hint(problem.kv_len) // (2 * ROWS))
-    most = max(1, jobs // (3 * problem.device.multiprocessors))
-    return (
-        max(heads for heads in range(1, most + 1) if problem.group % heads == 0)
-        if most < problem.group
-        else problem.group
-    )
+    jobs = hint(problem.batch) * hint(problem.heads) * -(-hint(problem.kv_len) // keys)
+    wanted = (12 if varies(problem, "b", holds_keys=True) else 6) * problem.device.multiprocessors
+    return max(heads for heads in _shares_of_a_group(problem) if heads == 1 or jobs // heads >= wanted)

@@ -8,9 +8,11 @@ from triton.experimental.gluon.language.nvidia.hopper import tma, warpgroup_mma_
 
 from flexind.templates.entry import Value
 from flexind.templates.hopper import lanes, queue, ring, softmax, tiles
-from flexind.templates.hopper.scores import Place, mask_words, modify
+from flexind.templates.hopper.scores import Place, mask_words, modify, start_products
 from flexind.templates.hopper.tiles import ROWS
 from flexind.templates.plan.kernel import list_row
+
+_FEW_MASKED_STEPS = gl.constexpr(4)
 
 
 class Inputs(NamedTuple):
@@ -25,6 +27,23 @@ class Outputs(NamedTuple):
     max_log2: Value
 
 
+class Team(NamedTuple):
+    numbers: Value
+    """The consumers, then the loader."""
+    warps: Value
+    registers: Value
+    """With `warps`: of each consumer but the first, which gets the rest, and of the loader."""
+
+
+class Cursor(NamedTuple):
+    """The last step that a consumer has weighed, and how many jobs and steps it has met."""
+
+    job: Value
+    place: Value
+    jobs: Value
+    steps: Value
+
+
 @gluon.jit
 def _load_step(descriptors, target, count, job, kv_head, column, note=None):
     barrier = ring.claim(target, count, tiles.nbytes(descriptors.type), note)
@@ -36,21 +55,22 @@ def _load_queries(inputs, rings, count, job, config):
     barrier = ring.claim(rings.query, count, config.consumers * tiles.nbytes(inputs.query.type), job)
     for consumer in gl.static_range(config.consumers):
         slot = ring.slot(rings.query, count) * config.consumers + consumer
-        tiles.load(inputs.query, rings.query.tiles, slot, barrier, job.b, job.h, _first_row(job, config, consumer))
+        place = _place(job, 0, config, consumer)
+        tiles.load(inputs.query, rings.query.tiles, slot, barrier, place.b, place.h, place.row)
 
 
 @gluon.jit
-def _loader(inputs, rings, jobs, plan, config, notes_columns: gl.constexpr):
+def _loader(inputs, rings, jobs, plan, config, notes_steps: gl.constexpr):
     """An empty line has one step, of zeros."""
     ticket, done, steps = gl.program_id(0), 0, 0
     width = queue.bunch(jobs, plan)
     while ticket < jobs.pairs * plan.lines:
         job, step = queue.job_at(jobs, plan, width, ticket)
         kv_head, drawn = job.h // jobs.sharing, 0
-        for place in range(gl.maximum(job.count, 1)):
+        for place in range(gl.maximum(job.length, 1)):
             following, column = queue.step_at(plan, job, place + 1), step * config.keys
-            drawn = queue.draw_near_end(jobs, plan, place, job.count, drawn)
-            _load_step(inputs.key, rings.key, steps, job, kv_head, column, (column,) if notes_columns else None)
+            drawn = queue.draw_near_end(jobs, plan, place, job.length, drawn)
+            _load_step(inputs.key, rings.key, steps, job, kv_head, column, (step,) if notes_steps else None)
             if place == 0:
                 _load_queries(inputs, rings, done, job, config)
             _load_step(inputs.value, rings.value, steps, job, kv_head, column)
@@ -60,85 +80,136 @@ def _loader(inputs, rings, jobs, plan, config, notes_columns: gl.constexpr):
 
 
 @gluon.jit
-def _first_row(job, config, consumer: gl.constexpr):
-    return (job.line * config.consumers + consumer) * ROWS
+def _place(job, column, config, consumer: gl.constexpr):
+    return Place(job.b, job.h, (job.line * config.consumers + consumer) * ROWS, column)
 
 
 @gluon.jit
-def _store_rows(view, values, job, row, length):
-    rows = row + gl.arange(0, ROWS, values.type.layout)
-    gl.store(list_row(view, job.b, job.h, rows), values, rows < length)
+def _store_rows(view, values, place, length):
+    rows = place.row + gl.arange(0, ROWS, values.type.layout)
+    gl.store(list_row(view, place.b, place.h, rows), values, rows < length)
 
 
 @gluon.jit
-def _store(outputs, buffers, out, state, job, row, length):
+def _store(outputs, buffers, out, state, place, length):
     total = gl.sum(state.total, 1)
     log_total = gl.inline_asm_elementwise("lg2.approx.ftz.f32 $0, $1;", "=f,f", [total], gl.float32, True, 1)
     inverse = gl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=f,f", [total], gl.float32, True, 1)
-    tiles.store(outputs.out, buffers, tiles.times_rows(out, gl.where(total == 0, 0.0, inverse)), job.b, job.h, row)
+    tiles.store(
+        outputs.out, buffers, tiles.times_rows(out, gl.where(total == 0, 0.0, inverse)), place.b, place.h, place.row
+    )
     # These come last, as the fence before a TMA store would wait for them.
-    _store_rows(outputs.lse_log2, state.shift + log_total, job, row, length)
+    _store_rows(outputs.lse_log2, state.shift + log_total, place, length)
     if outputs.max_log2 is not None:
-        _store_rows(outputs.max_log2, gl.where(total == 0, float("-inf"), state.shift), job, row, length)
+        _store_rows(outputs.max_log2, gl.where(total == 0, float("-inf"), state.shift), place, length)
 
 
 @gluon.jit
-def _query_tile(rings, received, steps, config, consumer: gl.constexpr):
-    return tiles.at(rings.query.tiles, ring.held_slot(rings.query, received - 1, steps) * config.consumers + consumer)
+def _query_tile(rings, at, config, consumer: gl.constexpr):
+    return tiles.at(rings.query.tiles, ring.held_slot(rings.query, at.jobs - 1, at.steps) * config.consumers + consumer)
 
 
 @gluon.jit
-def _weigh(outputs, state, out, products, words, job, place, column, scores, config, consumer: gl.constexpr):
-    values, offset = modify(scores, products, Place(job.b, job.h, _first_row(job, config, consumer), column), words)
-    if (place < job.masked) | (job.count == 0):
+def _start_output(rings, at, state, out, wanted, config, consumer: gl.constexpr):
+    if config.take_turns:
+        ring.await_signal(consumer)
+    value = tiles.at(rings.value.tiles, ring.acquire(rings.value, at.steps - 1, wanted))
+    return tiles.start_adding(out, lanes.unpack(state.weights, value[0].dtype), value, at.place > 0)
+
+
+@gluon.jit
+def _start_scores(rings, at, registers, wanted, scores, config, consumer: gl.constexpr):
+    key = tiles.at(rings.key.tiles, ring.acquire(rings.key, at.steps, wanted))
+    # An empty line's step lies past the end, and the final turn's is stale.
+    step = gl.where(at.job.length > 0, ring.read_note(rings.key, at.steps, 1)[0], 0) if scores.positional else 0
+    place = _place(at.job, step * config.keys, config, consumer)
+    if config.query_in_registers:
+        query = lanes.unpack_tile(registers, key[0].dtype, config.keys)
+    else:
+        query = _query_tile(rings, at, config, consumer)
+    started = start_products(scores, query, key, place)
+    if config.take_turns:
+        ring.signal((consumer + 1) % config.consumers)
+    return started, place
+
+
+@gluon.jit
+def _any_turn(outputs, rings, buffers, at, registers, state, out, scores, config, consumer: gl.constexpr):
+    """The first turn has no last step and the final turn no next one: those products are of stale tiles, and unused."""
+    adding = _start_output(rings, at, state, out, at.steps > 0, config, consumer)
+    last = _place(at.job, 0, config, consumer)
+    at = Cursor(at.job, at.place + 1, at.jobs, at.steps)
+    if at.place >= at.job.length:
+        at = Cursor(queue.receive(rings.query, at.jobs), 0, at.jobs + 1, at.steps)
+        if config.query_in_registers:
+            registers = lanes.load_packed(_query_tile(rings, at, config, consumer))
+    words = mask_words(scores, at.job, at.job.h, at.place, consumer)
+    started, place = _start_scores(rings, at, registers, at.job.length != queue.STOP, scores, config, consumer)
+
+    out = tiles.finish(adding, len(rings.key.tiles))
+    ring.release(rings.value, at.steps - 1, at.steps > 0)
+    if at.place == 0:
+        if config.query_in_registers:
+            ring.arrive(rings.query, at.jobs - 1, True)
+        if at.steps > 0:
+            _store(outputs, buffers, out, state, last, scores.rule.held.length)
+    products = warpgroup_mma_wait(0, deps=[started])
+    ring.release(rings.key, at.steps, True)
+    if at.job.length != queue.STOP:
+        values, offset = modify(scores, products, place, words)
+        if (at.place < at.job.masked) | (at.job.length == 0):
+            values = lanes.mask(values, words, float("-inf"))
+        state, out = softmax.advance(
+            state, out, scores, values, offset, at.place == 0, outputs.out[0].dtype, outputs.max_log2 is not None
+        )
+    return Cursor(at.job, at.place, at.jobs, at.steps + 1), registers, state, out
+
+
+@gluon.jit
+def _inner_turn(
+    outputs, rings, at, registers, state, out, scores, config, consumer: gl.constexpr, masked: gl.constexpr
+):
+    """A turn within a job."""
+    words = mask_words(scores, at.job, at.job.h, at.place + 1, consumer) if masked else None
+    adding = _start_output(rings, at, state, out, True, config, consumer)
+    started, place = _start_scores(rings, at, registers, True, scores, config, consumer)
+    out = tiles.finish(adding, len(rings.key.tiles))
+    ring.release(rings.value, at.steps - 1, True)
+    products = warpgroup_mma_wait(0, deps=[started])
+    ring.release(rings.key, at.steps, True)
+    values, offset = modify(scores, products, place, words)
+    if masked:
         values = lanes.mask(values, words, float("-inf"))
-    dtype: gl.constexpr = outputs.out[0].dtype
-    return softmax.advance(state, out, scores, values, offset, place == 0, dtype, outputs.max_log2 is not None)
+    state, out = softmax.advance(
+        state, out, scores, values, offset, None, outputs.out[0].dtype, outputs.max_log2 is not None
+    )
+    return Cursor(at.job, at.place + 1, at.jobs, at.steps + 1), state, out
 
 
 @gluon.jit
 def _consumer(outputs, rings, scores, config, buffers, consumer: gl.constexpr):
-    """One loop runs through the steps of all jobs, so that short jobs stay within the instruction cache.
+    """Each turn adds the last step's output and weighs the next step's scores, while the other consumers multiply.
 
-    Each turn adds the last step's output and weighs the next step's scores, while the other consumers multiply. The
-    first turn has no last step and the final turn no next one: their products are of stale tiles, and go unused.
+    Short jobs take `_any_turn` alone, which keeps them within the instruction cache. Long ones skip its branches.
     """
     if config.take_turns and consumer == config.consumers - 1:
         ring.signal(0)
     dtype: gl.constexpr = outputs.out[0].dtype
-    job, place, received, steps = queue.Job(0, 0, 0, 0, 0, 0), 0, 0, 0
+    at = Cursor(queue.Job(0, 0, 0, 0, 0, 0), 0, 0, 0)
     state, out = softmax.nothing(config.keys, dtype), tiles.zeros_like(outputs.out)
     registers = lanes.pack_tile(tiles.zeros_like(rings.query.tiles), dtype) if config.query_in_registers else ()
-    while job.count != queue.STOP:
-        if config.take_turns:
-            ring.await_signal(consumer)
-        value = tiles.at(rings.value.tiles, ring.acquire(rings.value, steps - 1, steps > 0))
-        adding = tiles.start_adding(out, lanes.unpack(state.weights, dtype), value, place > 0)
-        last, place = job, place + 1
-        if place >= job.count:
-            job, place, received = queue.receive(rings.query, received), 0, received + 1
-            if config.query_in_registers:
-                registers = lanes.load_packed(_query_tile(rings, received, steps, config, consumer))
-        words = mask_words(scores, job, job.h, place, consumer)
-        key = tiles.at(rings.key.tiles, ring.acquire(rings.key, steps, job.count != queue.STOP))
-        if config.query_in_registers:
-            started = tiles.start_inner_products(lanes.unpack_tile(registers, dtype, config.keys), key)
-        else:
-            started = tiles.start_inner_products(_query_tile(rings, received, steps, config, consumer), key)
-        if config.take_turns:
-            ring.signal((consumer + 1) % config.consumers)
-        column = ring.read_note(rings.key, steps, 1)[0] if scores.positional else 0
-
-        out = tiles.finish(adding, len(key))
-        ring.release(rings.value, steps - 1, steps > 0)
-        if (place == 0) & (steps > 0):
-            _store(outputs, buffers, out, state, last, _first_row(last, config, consumer), scores.rule.held.length)
-        products = warpgroup_mma_wait(0, deps=[started])
-        ring.release(rings.key, steps, True)
-        ring.arrive(rings.query, received - 1, place == 0 if config.query_in_registers else place >= job.count - 1)
-        if job.count != queue.STOP:
-            state, out = _weigh(outputs, state, out, products, words, job, place, column, scores, config, consumer)
-        steps += 1
+    while at.job.length != queue.STOP:
+        at, registers, state, out = _any_turn(
+            outputs, rings, buffers, at, registers, state, out, scores, config, consumer
+        )
+        if config.masked_loop and at.job.masked > _FEW_MASKED_STEPS:
+            while at.place + 1 < at.job.masked:
+                at, state, out = _inner_turn(outputs, rings, at, registers, state, out, scores, config, consumer, True)
+        if at.place + 1 >= at.job.masked:
+            while at.place + 1 < at.job.length:
+                at, state, out = _inner_turn(outputs, rings, at, registers, state, out, scores, config, consumer, False)
+            if not config.query_in_registers:
+                ring.arrive(rings.query, at.jobs - 1, True)
     tma.store_wait(0)
 
 
@@ -146,12 +217,20 @@ def _consumer(outputs, rings, scores, config, buffers, consumer: gl.constexpr):
 def _output_buffers(descriptors, count: gl.constexpr):
     buffers = ()
     for part in gl.static_range(count):
-        buffers += (tiles.allocate((descriptors[part],), 1)[0].index(0),)
+        buffers += (tiles.one_buffer(descriptors[part]),)
     return buffers
 
 
 @gluon.jit
-def forward(inputs, outputs, jobs, scores, config):
+def _member(inputs, outputs, rings, buffers, jobs, scores, config, number: gl.constexpr):
+    if number < config.consumers:
+        _consumer(outputs, rings, scores, config, buffers[number], number)
+    else:
+        _loader(inputs, rings, jobs, scores.plan, config, scores.positional)
+
+
+@gluon.jit
+def forward(inputs, outputs, jobs, scores, config, team):
     rings = Inputs(
         ring.make(
             tiles.allocate(inputs.query, config.query_stages * config.consumers), config.query_stages, config.consumers
@@ -159,27 +238,11 @@ def forward(inputs, outputs, jobs, scores, config):
         ring.make(tiles.allocate(inputs.key, config.stages), config.stages, config.consumers),
         ring.make(tiles.allocate(inputs.value, config.stages), config.stages, config.consumers),
     )
-    first = _output_buffers(outputs.out, config.output_buffers)
-    second = _output_buffers(outputs.out, config.output_buffers)
-    if config.consumers == 2:
-        gl.warp_specialize(
-            [
-                (_consumer, (outputs, rings, scores, config, first, 0)),
-                (_consumer, (outputs, rings, scores, config, second, 1)),
-                (_loader, (inputs, rings, jobs, scores.plan, config, scores.positional)),
-            ],
-            [4, 1],
-            [232, 40],
-        )
-    else:
-        third = _output_buffers(outputs.out, config.output_buffers)
-        gl.warp_specialize(
-            [
-                (_consumer, (outputs, rings, scores, config, first, 0)),
-                (_consumer, (outputs, rings, scores, config, second, 1)),
-                (_consumer, (outputs, rings, scores, config, third, 2)),
-                (_loader, (inputs, rings, jobs, scores.plan, config, scores.positional)),
-            ],
-            [4, 4, 1],
-            [160, 160, 32],
-        )
+    buffers = ()
+    for _consumer_number in gl.static_range(config.consumers):
+        buffers += (_output_buffers(outputs.out, config.output_buffers),)
+    gl.warp_specialize(
+        [(_member, (inputs, outputs, rings, buffers, jobs, scores, config, number)) for number in team.numbers],
+        team.warps,
+        team.registers,
+    )

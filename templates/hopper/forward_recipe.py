@@ -3,22 +3,27 @@
 from __future__ import annotations
 
 from flexind.templates.entry import triton_launch, view
-from flexind.templates.hopper import arguments, forward_kernel, rows
+from flexind.templates.hopper import arguments, forward_kernel, mod_steps
 from flexind.templates.hopper.config import ROWS, ForwardConfig, forward_config
-from flexind.templates.hopper.forward_kernel import Inputs, Outputs
-from flexind.templates.launch import Pointer, Recipe
+from flexind.templates.hopper.forward_kernel import Inputs, Outputs, Team
+from flexind.templates.launch import Recipe
 from flexind.templates.plan import Tiling, plan
 from flexind.templates.problem import Forward
+
+_REGISTERS = {2: (168, 232, 40), 3: (128, 160, 32)}
+"""By the number of consumers: a thread's registers at launch, in a consumer and in the loader."""
 
 
 def forward(call: Forward, config: ForwardConfig | None = None) -> Recipe:
     problem = call.problem
     arguments.check_dtypes(problem)
     config = config or forward_config(problem)
-    planned = plan(problem, Tiling(config.consumers * ROWS, config.keys, holds_keys=False))
+    queries = config.consumers * ROWS
+    planned = plan(problem, Tiling(queries, config.keys, holds_keys=False))
     step_bytes = 2 * config.keys * (problem.qk_dim + problem.v_dim)
     jobs, blocks = arguments.queue(problem, planned, problem.heads, step_bytes=step_bytes, sharing=problem.group)
-    scores = arguments.scores(problem, planned, reports_faults=True)
+    mods = mod_steps.for_forward(problem, planned)
+    workers, (average, each, loader) = config.consumers - 1, _REGISTERS[config.consumers]
     tree = {
         "inputs": Inputs(
             arguments.descriptors(problem, problem.query, ROWS, config.qk_parts),
@@ -31,15 +36,12 @@ def forward(call: Forward, config: ForwardConfig | None = None) -> Recipe:
             call.max_log2 and view(call.max_log2, problem.sizes, writes=True),
         ),
         "jobs": jobs,
-        "scores": scores,
+        "scores": mods.scores,
         "config": config,
+        "team": Team(tuple(range(config.consumers + 1)), (*[4] * workers, 1), (*[each] * workers, loader)),
     }
-    registers = 168 if config.consumers == 2 else 128
     main = triton_launch(
-        "hopper_forward", forward_kernel.forward, tree, (blocks,), language="gluon", num_warps=4, maxnreg=registers
+        "hopper_forward", forward_kernel.forward, tree, (blocks,), language="gluon", num_warps=4, maxnreg=average
     )
-    launches = [planned.launch, main]
-    if scores.flags is not None:
-        flags = {"flags": Pointer(planned.flags, writes=True)}
-        launches.append(triton_launch("check_indices", rows.check_fault, flags, (1,), num_warps=1, debug=True))
-    return Recipe("hopper", config, tuple(launches), planned.scratch)
+    launches = (planned.launch, *mods.before, main, *mods.after)
+    return Recipe("hopper", config, launches, (*planned.scratch, *mods.scratch), (queries, config.keys))

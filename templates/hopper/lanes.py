@@ -23,6 +23,29 @@ def by_column(view):
 
 
 @gluon.jit
+def by_fragment(tile):
+    """(eight columns, warp, element). A warp's 16 rows by 8 columns lie four to a thread: 16 bytes an access."""
+    split = tile.reshape([4, 2, 8, tile.shape[1] // 8, 4, 2])
+    return split.permute((3, 0, 2, 4, 1, 5)).reshape([tile.shape[1] // 8, 4, 128])
+
+
+@gluon.jit
+def from_fragments(fragments):
+    columns: gl.constexpr = 8 * fragments.shape[0]
+    tile = fragments.reshape([columns // 8, 4, 8, 4, 2, 2]).permute((1, 4, 2, 0, 3, 5)).reshape([ROWS, columns])
+    return gl.convert_layout(tile, tiles.accumulator_layout(columns), assert_trivial=True)
+
+
+@gluon.jit
+def fragment_indices(fragments):
+    layout: gl.constexpr = fragments.type.layout
+    eighth = gl.arange(0, fragments.shape[0], gl.SliceLayout(1, gl.SliceLayout(2, layout)))[:, None][:, :, None]
+    warp = gl.arange(0, 4, gl.SliceLayout(0, gl.SliceLayout(2, layout)))[None, :][:, :, None]
+    element = gl.arange(0, 128, gl.SliceLayout(0, gl.SliceLayout(1, layout)))[None, :][:, None, :]
+    return eighth, warp, element
+
+
+@gluon.jit
 def grid(columns: gl.constexpr):
     """The row (as a column vector) and the thread (as a row vector) of each mask word."""
     layout: gl.constexpr = gl.SliceLayout(2, by_thread(tiles.zeros(columns)).type.layout)
@@ -46,7 +69,7 @@ def spread(per_thread, columns: gl.constexpr):
 
 @gluon.jit
 def kept(words, columns: gl.constexpr):
-    return spread(words, columns) & (1 << registers(columns)) != 0
+    return True if words is None else spread(words, columns) & (1 << registers(columns)) != 0
 
 
 @gluon.jit
@@ -71,10 +94,27 @@ def pack(tile, dtype: gl.constexpr):
 
 
 @gluon.jit
+def _interleave(low, high):
+    columns: gl.constexpr = 2 * low.shape[1]
+    return gl.convert_layout(
+        gl.join(low, high).reshape([ROWS, columns]), tiles.accumulator_layout(columns), assert_trivial=True
+    )
+
+
+@gluon.jit
 def unpack(packed, dtype: gl.constexpr):
-    columns: gl.constexpr = 2 * packed.shape[1]
-    tile = gl.join(packed.to(gl.int16), (packed >> 16).to(gl.int16)).to(dtype, bitcast=True).reshape([ROWS, columns])
-    return gl.convert_layout(tile, tiles.accumulator_layout(columns), assert_trivial=True)
+    return _interleave(packed.to(gl.int16), (packed >> 16).to(gl.int16)).to(dtype, bitcast=True)
+
+
+@gluon.jit
+def widen(packed, dtype: gl.constexpr):
+    """From packed values to fp32."""
+    if dtype == gl.bfloat16:
+        assembly: gl.constexpr = "shl.b32 $0, $2, 16; and.b32 $1, $2, 0xffff0000;"
+    else:
+        assembly: gl.constexpr = "{ .reg .b16 a, b; mov.b32 {a, b}, $2; cvt.f32.f16 $0, a; cvt.f32.f16 $1, b; }"
+    low, high = gl.inline_asm_elementwise(assembly, "=r,=r,r", [packed], (gl.float32, gl.float32), False, 1)
+    return _interleave(low, high)
 
 
 @gluon.jit

@@ -11,12 +11,13 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma
 
 from flexind.templates.entry import Value
-from flexind.templates.hopper import rows, tiles
+from flexind.templates.hopper import lanes, tiles
 from flexind.templates.hopper.rows import DIRECT, WIDE_COLUMNS
 from flexind.templates.hopper.tiles import ROWS
 from flexind.templates.triton_compat import reinterpret, thread_barrier, tma_add
 
 NOWHERE = gl.constexpr(-2)
+"""In place of a row of the fp32 buffer: nothing is staged."""
 
 
 class Target(NamedTuple):
@@ -25,13 +26,6 @@ class Target(NamedTuple):
     piece: Value
     wide: Value
     direct: Value
-
-
-class Address(NamedTuple):
-    h: Value
-    row: Value
-    wide_row: Value
-    """The step's place in the fp32 buffer, or DIRECT, or NOWHERE when nothing is staged."""
 
 
 @gluon.jit
@@ -51,17 +45,26 @@ def stage(target, staging, values, address, scale):
     if address.wide_row == DIRECT:
         buffer_for(target.direct, staging).reshape(values.shape).store((values * scale).to(target.direct.dtype))
     else:
-        buffer_for(target.wide, staging).store(rows.to_wide_order(values))
+        buffer_for(target.wide, staging).store(lanes.by_fragment(values).reshape(target.wide.block_type.shape))
 
 
 @gluon.jit
-def send(target, staging, b, address):
+def send(target, staging, b, address, config):
     if address.wide_row != NOWHERE:
         fence_async_shared()
         thread_barrier()
         if address.wide_row == DIRECT:
-            where = [b, address.h, address.row + target.piece.row, target.piece.column]
+            where = [b, address.h, address.step * config.queries + target.piece.row, target.piece.column]
             tma_add(target.direct, where, buffer_for(target.direct, staging))
         else:
             wide_row = address.wide_row + target.piece.offset // WIDE_COLUMNS
             tma_add(target.wide, [wide_row, 0], buffer_for(target.wide, staging))
+
+
+@gluon.jit
+def add_from_registers(wide, piece, values, address):
+    """For a kernel with no shared memory to spare."""
+    fragments = lanes.by_fragment(values)
+    eighth, warp, element = lanes.fragment_indices(fragments)
+    base = wide.base + (address.wide_row.to(gl.int64) * WIDE_COLUMNS + piece.offset)
+    gl.atomic_add(base + ((eighth * 4 + warp) * 128 + element), fragments, sem="relaxed")

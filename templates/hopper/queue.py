@@ -36,7 +36,7 @@ class Job(NamedTuple):
     h: Value
     line: Value
     masked: Value
-    count: Value
+    length: Value
     plan_line: Value
 
 
@@ -65,7 +65,7 @@ def job_at(queue, plan, width, ticket):
 
 @gluon.jit
 def step_at(plan, job, place):
-    return gl.load(planner.step_at(plan, job.plan_line, job.masked, place), place < job.count, 0)
+    return gl.load(planner.step_at(plan, job.plan_line, job.masked, place), place < job.length, 0)
 
 
 @gluon.jit

@@ -14,7 +14,6 @@ from flexind.templates.plan.kernel import list_row
 
 DIRECT = tl.constexpr(-1)
 WIDE_COLUMNS = tl.constexpr(32)
-_MOST_DIRECT_SHARES = tl.constexpr(4)
 _LOG2_E = tl.constexpr(1.4426950408889634)
 
 
@@ -61,17 +60,12 @@ class Shares(NamedTuple):
     q_block: Value
     per_block: Value
     everything: Value
+    most_direct: Value
 
 
 @triton.jit
-def to_wide_order(tile):
-    """(warp, half, row, eighth, thread, pair) to 16 bytes a thread, which shared memory takes without conflicts."""
-    split = tile.reshape([4, 2, 8, tile.shape[1] // 8, 4, 2])
-    return split.permute((3, 0, 2, 4, 1, 5)).reshape([2 * tile.shape[1], WIDE_COLUMNS])
-
-
-@triton.jit
-def _from_wide_order(values, width: tl.constexpr):
+def _from_fragments(values, width: tl.constexpr):
+    """The inverse of `lanes.by_fragment`."""
     return values.reshape([width // 8, 4, 8, 4, 2, 2]).permute((1, 4, 2, 0, 3, 5)).reshape([64, width])
 
 
@@ -128,7 +122,7 @@ def prepare(steps, out, grad_out, lse_log2, grad_lse_log2, shares, statistics, w
     count = shares.everything if len(shares.counts) == 0 else 0
     for kind in tl.static_range(len(shares.counts)):
         count += tl.load(list_row(shares.counts[kind], b, h, first // shares.q_block)).to(tl.int32) * shares.per_block
-    if count <= _MOST_DIRECT_SHARES:
+    if count <= shares.most_direct:
         tl.store(wide.rows + number, DIRECT)
         _store(grad_query, steps, b, h, first, 0.0)
     else:
@@ -141,7 +135,7 @@ def prepare(steps, out, grad_out, lse_log2, grad_lse_log2, shares, statistics, w
 def _round_piece(steps, piece, values, grad_query, b, h, first):
     rows, columns = first + piece.row + tl.arange(0, 64)[:, None], piece.column + tl.arange(0, piece.width)[None, :]
     inside = (rows < steps.length) & (columns < grad_query.dim)
-    rounded = _from_wide_order(values.to(grad_query.view.base.dtype.element_ty), piece.width)
+    rounded = _from_fragments(values.to(grad_query.view.base.dtype.element_ty), piece.width)
     tl.store(list_row(grad_query.view, b, h, rows) + columns, rounded, inside)
 
 

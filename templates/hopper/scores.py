@@ -6,7 +6,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from flexind.templates.entry import Value
-from flexind.templates.hopper import lanes, queue, tiles
+from flexind.templates.hopper import lanes, queue, relative, tiles
 from flexind.templates.hopper.tiles import ROWS
 from flexind.templates.plan import kernel as planner
 from flexind.templates.plan import words as bits
@@ -19,12 +19,14 @@ class Scores(NamedTuple):
     plan: Value
     rule: Value
     factor: Value
+    table: Value
+    """A relative bias, which the dot products start from. Or None."""
     varying: Value
     """From a dot product to a value, or None."""
     linear: Value
     """The offset and the slope, a dot product's units to a column, of a bias that is linear along a row. Or None."""
     positional: Value
-    """Whether either of those reads the index of a column."""
+    """Whether any of those reads the index of a column."""
     unbounded: Value
     flags: Value
     """The second is raised where `varying` meets a bad index. None if it cannot."""
@@ -43,7 +45,7 @@ def mask_words(scores, job, h, place, consumer: gl.constexpr):
     rows, word = lanes.grid(scores.rule.stepped.tile)
     rows += consumer * ROWS
     if place >= job.masked:
-        words = (rows + word) * 0 - (job.count > 0).to(gl.int32)
+        words = (rows + word) * 0 - (job.length > 0).to(gl.int32)
     elif place < scores.plan.capacity:
         words = gl.load(planner.words_at(scores.plan, scores.rule, job.plan_line, place) + rows * WORDS_PER_ROW + word)
     else:
@@ -51,6 +53,30 @@ def mask_words(scores, job, h, place, consumer: gl.constexpr):
         rows += job.line * scores.rule.held.tile
         words, _ = bits.evaluate(scores.rule, job.b, h, job.plan_line, job.line, step, rows, word, False)
     return words
+
+
+@gluon.jit
+def _table_entries(base, table, place, fragments):
+    eighth, warp, element = lanes.fragment_indices(fragments)
+    first = relative.offset_of(table, place.b, place.h, table.origin + (place.column - place.row) // 8)
+    # The last term is a constant of each instruction.
+    return base + first + (element - 2 * warp * relative.BLOCK) + eighth * relative.BLOCK
+
+
+@gluon.jit
+def start_products(scores, held, stepped, place):
+    bias = None
+    if scores.table is not None:
+        fragments = lanes.by_fragment(tiles.zeros(stepped[0].shape[0]))
+        bias = lanes.from_fragments(gl.load(_table_entries(scores.table.biases, scores.table, place, fragments)))
+    return tiles.start_inner_products(held, stepped, bias)
+
+
+@gluon.jit
+def add_to_table(scores, grads, place):
+    if scores.table is not None and scores.table.trains:
+        fragments = lanes.by_fragment(grads)
+        gl.atomic_add(_table_entries(scores.table.grads, scores.table, place, fragments), fragments, sem="relaxed")
 
 
 @gluon.jit
@@ -65,7 +91,7 @@ def indices(rule, place):
     layout: gl.constexpr = tiles.accumulator_layout(rule.stepped.tile)
     rows = place.row + gl.arange(0, ROWS, gl.SliceLayout(1, layout))[:, None]
     columns = place.column + gl.arange(0, rule.stepped.tile, gl.SliceLayout(0, layout))[None, :]
-    return _query_and_key(rule, rows, gl.minimum(columns, rule.stepped.length - 1))
+    return _query_and_key(rule, rows, gl.minimum(columns, rule.stepped.length - 1) if rule.stepped.ragged else columns)
 
 
 @gluon.jit

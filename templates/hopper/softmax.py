@@ -42,20 +42,43 @@ def _peak(scores, values, offset):
 
 
 @gluon.jit
+def _weigh(scores, values, offset, shift, dtype: gl.constexpr):
+    weights = gl.exp2(times_factor(scores, values) + lanes.spread(offset - shift[:, None], values.shape[1]))
+    return lanes.pack(weights, dtype), gl.sum(lanes.by_thread(weights), 2)
+
+
+@gluon.jit
+def _too_large(added, dtype: gl.constexpr):
+    return lanes.any_in_warp_above(added, 2.0**15 if dtype == gl.float16 else 2.0**30)
+
+
+@gluon.jit
+def _raise_shift(shift, total, out, peak):
+    fade = gl.exp2(gl.minimum(shift - peak, 0.0))
+    return gl.maximum(peak, shift), total * fade[:, None], tiles.times_rows(out, fade)
+
+
+@gluon.jit
 def advance(state, out, scores, values, offset, first, dtype: gl.constexpr, true_maximum: gl.constexpr):
-    """The new state, and the output so far under its shift. The `first` step of a row ignores both."""
+    """The new state, and the output so far under its shift. The `first` step of a row ignores both.
+
+    With `first=None` the step is known to be a later one, and its usual path is straight. Otherwise the code is shorter.
+    """
     weights, shift, total = state
-    added, search, again = total, first | true_maximum, True
-    while again:
-        if search:
-            peak = _peak(scores, values, offset)
-            if first:
-                shift, total = gl.maximum(peak, _LOWEST), gl.zeros_like(total)
-            else:
-                fade = gl.exp2(gl.minimum(shift - peak, 0.0))
-                shift, total, out = gl.maximum(peak, shift), total * fade[:, None], tiles.times_rows(out, fade)
-        fresh = gl.exp2(times_factor(scores, values) + lanes.spread(offset - shift[:, None], values.shape[1]))
-        weights, added = lanes.pack(fresh, dtype), gl.sum(lanes.by_thread(fresh), 2)
-        again = lanes.any_in_warp_above(added, 2.0**15 if dtype == gl.float16 else 2.0**30) & ~search
-        search = True
+    if first is None and not true_maximum:
+        weights, added = _weigh(scores, values, offset, shift, dtype)
+        if _too_large(added, dtype):
+            shift, total, out = _raise_shift(shift, total, out, _peak(scores, values, offset))
+            weights, added = _weigh(scores, values, offset, shift, dtype)
+    else:
+        added, search, again = total, True if true_maximum else first, True
+        while again:
+            if search:
+                peak = _peak(scores, values, offset)
+                if first is not None and first:
+                    shift, total = gl.maximum(peak, _LOWEST), gl.zeros_like(total)
+                else:
+                    shift, total, out = _raise_shift(shift, total, out, peak)
+            weights, added = _weigh(scores, values, offset, shift, dtype)
+            search, again = True, _too_large(added, dtype) & ~search
     return Softmax(weights, shift, total + added), out

@@ -50,6 +50,11 @@ def allocate(descriptors, slots: gl.constexpr):
 
 
 @gluon.jit
+def one_buffer(descriptor):
+    return gl.allocate_shared_memory(descriptor.dtype, descriptor.block_type.shape, descriptor.layout)
+
+
+@gluon.jit
 def load(descriptors, buffers, slot, barrier, b, h, row):
     for part in gl.static_range(len(descriptors)):
         where = [b, h, row, first_column(descriptors.type, part)]
@@ -86,11 +91,13 @@ def zeros_like(descriptors):
 
 
 @gluon.jit
-def start_inner_products(left, right):
-    """Starts left @ right.T, as one group of the tensor cores' work for each part."""
-    products = zeros(right[0].shape[0])
+def start_inner_products(left, right, bias=None):
+    """Starts left @ right.T + bias, as one group of the tensor cores' work for each part."""
+    products = zeros(right[0].shape[0]) if bias is None else bias
     for part in gl.static_range(len(left)):
-        products = warpgroup_mma(left[part], right[part].permute((1, 0)), products, use_acc=part > 0, is_async=True)
+        products = warpgroup_mma(
+            left[part], right[part].permute((1, 0)), products, use_acc=part > 0 or bias is not None, is_async=True
+        )
     return products
 
 

@@ -6,6 +6,7 @@ Here the argument "score" is the bare dot product, and a kernel wants the modifi
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -28,11 +29,13 @@ class Exponent:
     """None for the dot product itself."""
     linear: tuple[Node, Node] | None = None
     """The bias at some point of a row, and the slope by which it goes on from there."""
+    relative: Node | None = None
+    """A bias that depends on `q - kv` alone, to be added to the dot product."""
     unbounded: bool = False
     """The values may be as large as a mask's -1e30. Fusing their product into a subtraction would then overflow."""
 
 
-def exponent(mod: Mod | None, scale: float, along: str) -> Exponent:
+def exponent(mod: Mod | None, scale: float, along: str, *, tabulate: bool = True) -> Exponent:
     """`along` names the index that varies along a row of the kernel's tile."""
     scaled = on_products(mod or Mod(_SCORE.node), scale)
     inner, factor = _split_factor(Term(scaled.result))
@@ -43,6 +46,8 @@ def exponent(mod: Mod | None, scale: float, along: str) -> Exponent:
         slope = _slope(bias, along)
         if slope is not None and slope.constant != 0:
             return Exponent(weight * LOG2_E, linear=((bias * LOG2_E).node, (slope * (1 / weight)).node))
+        if tabulate and slope is None and is_relative([bias.node]):
+            return Exponent(weight * LOG2_E, relative=(bias * (1 / weight)).node, unbounded=True)
     if inner.node.op == "tanh" and factor > 0:
         return Exponent(factor * LOG2_E, replace(scaled, result=inner.node))
     return Exponent(LOG2_E, scaled, unbounded=True)
@@ -55,6 +60,27 @@ def on_products(mod: Mod, scale: float) -> Mod:
     new = {old: merged[root] for old, root in zip(mod.roots, roots, strict=True)}
     scatters = tuple(Scatter(s.target, tuple(new[index] for index in s.indices), new[s.value]) for s in mod.scatters)
     return Mod(new[mod.result], mod.fault and new[mod.fault], scatters)
+
+
+def is_relative(roots: Sequence[Node]) -> bool:
+    """Whether the values ignore the score, and stay the same when the query and the key both move by one."""
+    moves: dict[Node, float] = {}
+    for node in in_order(roots):
+        operands = [moves[arg] for arg in node.args]
+        if node.op == "argument":
+            moves[node] = {"q": 1, "kv": 1, "score": math.nan}.get(node.value, 0)
+        elif not any(operands):
+            moves[node] = 0
+        elif node.op in ("add", "sub"):
+            moves[node] = operands[0] + operands[1] if node.op == "add" else operands[0] - operands[1]
+        elif node.op == "mul" and node.args[1].op == "constant" and not node.dtype.is_floating_point:
+            moves[node] = operands[0] * node.args[1].value
+        elif node.op in ("lt", "le", "eq") and operands[0] == operands[1]:
+            moves[node] = 0
+        else:
+            keeps = node.op == "cast" and _keeps_values(node.args[0].dtype, node.dtype)
+            moves[node] = operands[0] if keeps else math.nan
+    return all(moves[root] == 0 for root in roots)
 
 
 def _split_factor(term: Term) -> tuple[Term, float]:

@@ -61,8 +61,8 @@ def plan(problem: Problem, tiling: Tiling) -> Planned:
     sparsity, holds_keys = problem.sparsity, tiling.holds_keys
     sides = [(problem.q_len, sparsity and sparsity.q_block), (problem.kv_len, sparsity and sparsity.kv_block)]
     (held_length, held_block), (stepped_length, stepped_block) = sides[::-1] if holds_keys else sides
-    held = Side(Scalar(held_length), tiling.held, held_block or tiling.held)
-    stepped = Side(Scalar(stepped_length), tiling.stepped, stepped_block or tiling.stepped)
+    held = _side(problem, held_length, tiling.held, held_block)
+    stepped = _side(problem, stepped_length, tiling.stepped, stepped_block)
     spans = -(-(held.tile + held.block - math.gcd(held.tile, held.block)) // held.block)
 
     by_batch, by_head = (varies(problem, index, holds_keys=holds_keys) for index in "bh")
@@ -101,6 +101,10 @@ def plan(problem: Problem, tiling: Tiling) -> Planned:
     launch = triton_launch("plan", plan_line, arguments, (all_lines,), shared=True, **options)
     tensors = tuple(tensor for tensor in (records, steps, words, states, flags) if tensor is not None)
     return Planned(launch, tensors, *records_for(writes=False), flags, lines)
+
+
+def _side(problem: Problem, length: Size, tile: int, block: int | None) -> Side:
+    return Side(Scalar(length), tile, block or tile, not problem.sizes.known(sympy.Eq(sympy.Mod(length, tile), 0)))
 
 
 def _lists(problem: Problem, holds_keys: bool) -> tuple[List, ...]:

@@ -21,6 +21,8 @@ class Side(NamedTuple):
     length: Value
     tile: Value
     block: Value
+    ragged: Value
+    """The length may be no multiple of the tile."""
 
 
 class Rule(NamedTuple):
@@ -75,11 +77,12 @@ def evaluate(rule, b, h, plan_line, line, step, rows, word, unrolled: tl.constex
         for bit in tl.static_range(bits):
             words, faults = _with_bit(words, faults, rule, b, h, inside, columns, line * 0 + bit)
     else:
-        # Neither LLVM nor ptxas unrolls a loop that it cannot count.
-        bit, remaining = bits - 1, tl.minimum(rule.stepped.length, 1).to(tl.uint32) << (bits - 1)
+        # Neither LLVM nor ptxas unrolls a loop that it cannot count, and only LLVM can count shifts.
+        bit, remaining = bits - 1, tl.minimum(rule.stepped.length, 1) << (bits - 1)
         while remaining != 0:
             words, faults = _with_bit(words, faults, rule, b, h, inside, columns, bit)
-            bit, remaining = bit - 1, remaining >> 1
+            bit -= 1
+            remaining = tl.inline_asm_elementwise("shr.u32 $0, $1, 1;", "=r,r", [remaining], tl.int32, True, 1)
     if rule.states is not None:
         span = 0 if rule.spans == 1 else inside // rule.held.block - line * rule.held.tile // rule.held.block
         state = tl.load(states_of(rule, plan_line, span) + step * rule.stepped.tile // rule.stepped.block)

@@ -1,0 +1,155 @@
+"""The Hopper template. Without an H100 it is compiled, and the machine code is held to what its speed rests on.
+
+For memory errors: PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer pytest test/test_hopper.py -k odd_lengths
+"""
+
+import math
+from dataclasses import replace
+
+import pytest
+import torch
+from conftest import GPU, Target
+from oracle import check_attention
+from raw_calls import RawCall
+from torch.nn.attention.flex_attention import AuxRequest, create_block_mask, flex_attention
+
+from flexind.lowerings.device import describe_device
+from flexind.templates import hopper
+from flexind.templates.hopper.config import backward_config, forward_config
+from flexind.templates.select import is_hopper
+
+HOPPER = Target("hopper", "cuda", "hopper", torch.bfloat16, 128)
+on_hopper = pytest.mark.skipif(
+    GPU != "cuda" or not is_hopper(describe_device(torch.device("cuda"))), reason="needs an sm_90 GPU"
+)
+
+COMPILE = """
+import pathlib, subprocess, sys, tempfile, torch, triton
+from raw_calls import RawCall
+from torch.nn.attention.flex_attention import create_block_mask
+from cross_compile import DEVICES
+from flexind.fallbacks import cross_compile
+from flexind.templates import hopper
+
+for case in sys.argv[1:]:
+    qk_dim, v_dim = map(int, case.split(":"))
+    query, key, value = (torch.empty(1, 2, 700, dim, dtype=torch.bfloat16, device="meta") for dim in (qk_dim, qk_dim, v_dim))
+    call = RawCall(DEVICES["sm_90"], query, key, value, create_block_mask(lambda b, h, q, kv: q >= kv, 1, 1, 700, 700, "cpu"))
+    for launch in hopper.forward(call.forward()).launches + hopper.backward(call.backward()).launches:
+        kernel = cross_compile(launch, DEVICES["sm_90"])
+        if launch.kernel.language == "gluon":
+            sass = kernel.asm["sass"]
+            print(kernel.metadata.shared, sass.count("HGMMA"), sass.count("WARPGROUP.DEPBAR"))
+"""
+
+
+@pytest.mark.parametrize(
+    "dims", ["128:128", *(pytest.param(d, marks=pytest.mark.slow) for d in ("64:64", "72:72", "192:128", "256:256"))]
+)
+def test_kernels_fit_and_keep_their_products_asynchronous(run_python, dims):
+    kernels = [tuple(map(int, line.split())) for line in run_python(COMPILE, dims).splitlines()]
+    assert len(kernels) == 2
+    for shared_bytes, products, waits in kernels:
+        assert shared_bytes <= 227 * 1024
+        # Short of registers, ptxas waits after every product.
+        assert 0 < waits <= products / 4
+
+
+def raw_call(q_len, kv_len, mask_mod=None, *, dims=(128, 128), heads=(4, 2), dtype=torch.bfloat16, block=128, size=1):
+    shapes = (heads[0], q_len, dims[0]), (heads[1], kv_len, dims[0]), (heads[1], kv_len, dims[1])
+    query, key, value = (HOPPER.randn(2, length, h, dim, dtype=dtype).transpose(1, 2) for h, length, dim in shapes)
+    mask = mask_mod and create_block_mask(mask_mod, 2, heads[0], q_len, kv_len, "cuda", block)
+    return RawCall(describe_device(query.device), query * size, key, value, mask)
+
+
+def run_both(call, forward=None, backward=None):
+    """First with the true maximum, which `max_scores` asks for, then with the usual softmax."""
+    outputs = call.forward()
+    call.run(hopper.forward(outputs, forward))
+    call.check()
+    call.tensors["out"].fill_(math.nan)
+    call.run(hopper.forward(replace(outputs, max_log2=None), forward))
+    call.run(hopper.backward(call.backward(), backward))
+    call.check()
+
+
+def window(b, h, q, kv):
+    """It differs by batch entry and head, and leaves the first rows and the last keys unused."""
+    return (kv <= q - 140 * b) & (q - kv < 300 + 100 * h)
+
+
+@on_hopper
+@pytest.mark.parametrize("dims", [(64, 64), (128, 128)], ids=str)
+def test_odd_lengths(dims):
+    for q_len, kv_len in ((1, 1), (65, 127), (333, 1001), (777, 130)):
+        run_both(raw_call(q_len, kv_len, window, dims=dims))
+
+
+@on_hopper
+@pytest.mark.parametrize(
+    "dims", [(8, 8), (32, 32), (40, 40), (72, 72), (96, 96), (192, 128), (192, 192), (256, 256), (64, 256)], ids=str
+)
+def test_head_dims(dims):
+    run_both(raw_call(700, 650, window, dims=dims, dtype=torch.float16))
+
+
+@on_hopper
+@pytest.mark.parametrize("block", [64, 256, (64, 128), (128, 192)], ids=str)
+def test_block_sizes(block):
+    run_both(raw_call(700, 650, window, block=block))
+
+
+@on_hopper
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_scores_that_outgrow_the_shift(dtype):
+    run_both(raw_call(300, 1500, dtype=dtype, size=30))
+
+
+@on_hopper
+def test_more_masked_tiles_than_the_plan_stores():
+    run_both(raw_call(2300, 2300, lambda b, h, q, kv: (q + kv + b + h) % 5 < 2, heads=(1, 1), dims=(64, 64)))
+
+
+@on_hopper
+def test_three_consumers_and_a_shared_group():
+    call = raw_call(1000, 1100, lambda b, h, q, kv: q + 50 >= kv, dims=(64, 64), heads=(1, 1))
+    run_both(call, forward_config(call.problem, consumers=3))
+    call = raw_call(1000, 1100, dims=(64, 64), heads=(6, 1))
+    for heads in (2, 6):
+        run_both(call, backward=backward_config(call.problem)._replace(heads_per_job=heads))
+
+
+@on_hopper
+def test_unlisted_blocks_may_hold_anything():
+    def attend(query, key, value):
+        out = HOPPER.compile(flex_attention)(query, key, value, block_mask=mask)
+        return out, *torch.autograd.grad(out, (query, key, value), torch.ones_like(out))
+
+    mask = create_block_mask(lambda b, h, q, kv: (kv < 200) & (q >= 128), None, None, 384, 512, "cuda")
+    query, key, value = HOPPER.qkv(384, 512, requires_grad=True)
+    spoilt = (tensor.index_fill(2, torch.arange(256, 512, device="cuda"), math.nan) for tensor in (key, value))
+    torch.testing.assert_close(attend(query, *spoilt), attend(query, key, value), atol=0.02, rtol=0.02)
+
+
+def score_mods():
+    slopes, table, dense = (torch.randn(sizes, device="cuda") for sizes in ((2,), (2, 32), (333, 461)))
+    buckets = torch.randint(0, 32, (461,), device="cuda")
+    return {
+        "linear": (lambda s, b, h, q, kv: s + slopes[h].abs() * (kv - q), []),
+        "capped": (lambda s, b, h, q, kv: 3 * torch.tanh(s / 3), []),
+        "relative": (lambda s, b, h, q, kv: 2 * s + table[h, (q - kv).clamp(-16, 15) + 16], [table]),
+        "huge": (lambda s, b, h, q, kv: s + torch.where(kv > 300, -1e30, dense[q, kv]), [dense]),
+        "checked": (lambda s, b, h, q, kv: s * slopes[h] + table[h, buckets[kv]], [slopes, table]),
+    }
+
+
+@on_hopper
+@pytest.mark.parametrize("name", ["linear", "capped", "relative", "huge", "checked"])
+def test_each_form_of_score_mod(name):
+    score_mod, captures = score_mods()[name]
+    for capture in captures:
+        capture.requires_grad_()
+    call = {"score_mod": score_mod, "block_mask": create_block_mask(window, 2, 2, 333, 461, "cuda")}
+    inputs = HOPPER.qkv(333, 461, batch=2, requires_grad=True)
+    out, aux = HOPPER.compile(flex_attention)(*inputs, **call, return_aux=AuxRequest(lse=True))
+    check_attention((out, aux.lse), *inputs, captures=captures, **call)
