@@ -19,7 +19,7 @@ def window(b, h, q, kv):
 
 
 def stripes(b, h, q, kv):
-    return (q + kv) % 3 == 0
+    return (q + kv) % 3 < 1
 
 
 def hand_built():
