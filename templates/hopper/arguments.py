@@ -8,18 +8,26 @@ from torch.utils._sympy.functions import Min
 
 from flexind.templates.hopper.queue import Queue
 from flexind.templates.launch import Descriptor, Pointer, Scalar
+from flexind.templates.mods.program import in_order
 from flexind.templates.plan import Planned
 from flexind.templates.problem import Problem, Unsupported
 from flexind.templates.tensor import Size, Tensor
 
 _L2_SHARE = 0.4
 """Each half of the cache keeps its own copy of what its multiprocessors read."""
+_MOST_LOADS = 16
 
 
 def check_dtypes(problem: Problem) -> None:
     dtypes = {problem.query.dtype, problem.key.dtype, problem.value.dtype}
     if dtypes not in ({torch.bfloat16}, {torch.float16}):
         raise Unsupported(f"it takes bf16 or fp16 throughout, not {' and '.join(sorted(map(str, dtypes)))}")
+
+
+def check_score_mod(problem: Problem) -> None:
+    loads = sum(node.op == "load" for node in in_order(problem.score_mod.roots if problem.score_mod else ()))
+    if loads > _MOST_LOADS:
+        raise Unsupported(f"its registers have no room for a score_mod that makes {loads} loads")
 
 
 def descriptors(

@@ -33,6 +33,7 @@ class _Scratch(NamedTuple):
 def backward(call: Backward, config: BackwardConfig | None = None) -> Recipe:
     problem = call.problem
     arguments.check_dtypes(problem)
+    arguments.check_score_mod(problem)
     if problem.deterministic:
         raise Unsupported("it adds up dQ in no fixed order")
     scatters = has_scatters(call)

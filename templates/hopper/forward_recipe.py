@@ -17,6 +17,7 @@ _REGISTERS = {2: (168, 232, 40), 3: (128, 160, 32)}
 def forward(call: Forward, config: ForwardConfig | None = None) -> Recipe:
     problem = call.problem
     arguments.check_dtypes(problem)
+    arguments.check_score_mod(problem)
     config = config or forward_config(problem)
     queries = config.consumers * ROWS
     planned = plan(problem, Tiling(queries, config.keys, holds_keys=False))
