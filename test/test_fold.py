@@ -31,7 +31,7 @@ def form(folded):
 )
 def test_a_folded_mod_gives_the_same_exponent(expected, score_mod):
     table, products = torch.randn(SHAPE[1], 32), torch.randn(SHAPE) * 20
-    folded = fold.exponent(translate("score", score_mod, [table]), SCALE, along="kv")
+    folded = fold.exponent(translate("score", score_mod, [table]), SCALE, along="kv", tabulate=True)
     assert form(folded) == expected
 
     grid = dict(zip(("b", "h", "q", "kv"), torch.meshgrid(*map(torch.arange, SHAPE), indexing="ij"), strict=True))

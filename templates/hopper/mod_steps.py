@@ -28,7 +28,7 @@ class ModSteps:
 
 
 def for_forward(problem: Problem, planned: Planned) -> ModSteps:
-    folded = fold.exponent(problem.score_mod, problem.scale, along="kv")
+    folded = fold.exponent(problem.score_mod, problem.scale, along="kv", tabulate=True)
     steps = _with_table(problem, planned, folded, _scores(problem, planned, folded, "kv"), None)
     if folded.values is None or folded.values.fault is None:
         return steps

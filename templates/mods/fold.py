@@ -35,7 +35,7 @@ class Exponent:
     """The values may be as large as a mask's -1e30. Fusing their product into a subtraction would then overflow."""
 
 
-def exponent(mod: Mod | None, scale: float, along: str, *, tabulate: bool = True) -> Exponent:
+def exponent(mod: Mod | None, scale: float, along: str, *, tabulate: bool = False) -> Exponent:
     """`along` names the index that varies along a row of the kernel's tile."""
     scaled = on_products(mod or Mod(_SCORE.node), scale)
     inner, factor = _split_factor(Term(scaled.result))
