@@ -98,7 +98,8 @@ def _divide(problem: Problem, config: DecodeConfig, lines: Size, sharers: Size) 
         return _Work(*recorded(jobs, lines, balanced=False), lines * jobs, lines * jobs, lines, _INVARIANT_JOBS)
     if _is_ragged(problem) and most != 1:
         programs = Max(1, FloorDiv(sympy.Integer(config.programs), sympy.sympify(sharers)))
-        return _Work(*recorded(programs, programs, balanced=True), programs, programs + lines, programs, hint(programs))
+        usual = hint(programs) // hint(lines) + 1
+        return _Work(*recorded(programs, programs, balanced=True), programs, programs + lines, programs, usual)
     # Slightly too few programs are better than a few too many.
     jobs = Min(most, ceil_div(-(-config.programs * 15 // 16), lines * sharers))
     splitting = Splitting(_number(jobs), False, least_steps, None)

@@ -143,10 +143,7 @@ def _exponent(problem: Problem) -> tuple[float, fold.Exponent]:
         return 1.0, fold.Exponent(problem.scale * fold.LOG2_E)
     if problem.score_mod is None or not folds_scale(problem):
         return problem.scale, fold.Exponent(fold.LOG2_E, problem.score_mod, unbounded=True)
-    exponent = fold.exponent(problem.score_mod, problem.scale, "kv")
-    if exponent.linear is not None:
-        return 1.0, fold.Exponent(fold.LOG2_E, fold.on_products(problem.score_mod, problem.scale), unbounded=True)
-    return 1.0, exponent
+    return 1.0, fold.exponent(problem.score_mod, problem.scale, "kv", linear=False)
 
 
 def scoring(problem: Problem, *, checks: bool = True) -> Scoring:

@@ -25,6 +25,7 @@ from flexind.templates.portable.walk import (
     fetch,
     held_lanes,
     locate,
+    loop_bound,
     open_line,
     take_step,
 )
@@ -116,7 +117,9 @@ def statistics(
     peak = tl.zeros_like(log2_mass)
     if dtype == tl.float64 or tl.max(tl.abs(log2_mass)) >= _COARSE:
         line = open_line(walk, b, h, row)
-        softmax, _ = attend(inputs, scoring, walk, line, queries, h // inputs.group, 0, line.steps, weighs=False)
+        softmax, _ = attend(
+            inputs, scoring, walk, line, queries, h // inputs.group, 0, loop_bound(walk, line.steps), weighs=False
+        )
         log2_mass, peak = tl.log2(softmax.mass), finite_or_zero(softmax.peak)
     tl.store(tiles.addresses(log2_masses, queries), log2_mass, queries.live)
     tl.store(tiles.addresses(peaks, queries), peak, queries.live)
@@ -149,7 +152,7 @@ def backward_query(
 
     total = tiles.zeros(inputs.query, walk.held.tile, dtype)
     fetched = fetch(walk, line, 0)
-    for number in range(line.steps):
+    for number in range(loop_bound(walk, line.steps)):
         step = take_step(walk, line, number, fetched, b, h // inputs.group)
         fetched = fetch(walk, line, number + 1)
         at = mod_indices(queries, step.lanes, False)
@@ -199,7 +202,7 @@ def backward_key(
         line = open_line(walk, b, h, column)
         bad |= line.bad
         fetched = fetch(walk, line, 0)
-        for number in range(line.steps * fused):
+        for number in range(loop_bound(walk, line.steps * fused)):
             step = take_step(walk, line, number // fused, fetched, b, h + number % fused)
             fetched = fetch(walk, line, (number + 1) // fused)
             bad |= step.bad

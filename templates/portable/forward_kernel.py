@@ -25,6 +25,7 @@ from flexind.templates.portable.walk import (
     fetch,
     held_lanes,
     locate,
+    loop_bound,
     open_line,
     take_step,
 )
@@ -106,6 +107,6 @@ def forward(inputs: Inputs, results: Results, scoring: Scoring, walk: Walk, orde
     b, h, tile = locate(order, True)
     queries, row = held_lanes(walk.held, b, h, tile)
     line = open_line(walk, b, h, row)
-    softmax, status = attend(inputs, scoring, walk, line, queries, h // inputs.group, 0, line.steps)
+    softmax, status = attend(inputs, scoring, walk, line, queries, h // inputs.group, 0, loop_bound(walk, line.steps))
     write_results(results, queries, softmax, scoring.to_log2)
     report(errors, status)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import replace
 
 import torch
@@ -10,7 +9,7 @@ import torch
 from flexind.templates.entry import Value, triton_launch, view
 from flexind.templates.launch import Descriptor, Launch, Recipe
 from flexind.templates.mods import fold
-from flexind.templates.mods.program import Mod, in_order
+from flexind.templates.mods.program import Mod
 from flexind.templates.mods.triton import bind
 from flexind.templates.portable import arguments, backward_kernel, forward_kernel
 from flexind.templates.portable.backward_kernel import KeyGradients, Rows, RowSource, Saved
@@ -48,12 +47,11 @@ def backward(call: Backward, config: BackwardConfig | None = None) -> Recipe:
     problem, steps = with_lists(call.problem, transposed=True)
     call = replace(call, problem=problem)
     config = config or backward_config(problem.device, Shape.of(problem, call.score_grad))
-    rows = _row_scratch(problem)
-    steps += Steps((), tuple(tensor for tensor in rows if tensor is not None))
-    if rows.peak is not None:
-        log2_mass = replace(rows.log2_mass, name="recomputed_log2_mass")
-        steps += Steps((_statistics_launch(call, config.query, log2_mass, rows.peak),), (log2_mass,))
-        call = replace(call, lse_log2=log2_mass)
+    rows = Rows(_per_row(problem, "row_log2_mass"), _per_row(problem, "row_delta"), None)
+    steps += Steps((), (rows.log2_mass, rows.delta))
+    if problem.query.dtype == torch.float64 or fold.may_be_huge(problem):
+        recomputing, log2_mass, peak = recomputed_statistics(call)
+        steps, call, rows = steps + recomputing, replace(call, lse_log2=log2_mass), rows._replace(peak=peak)
     steps += _query_steps(call, config.query, rows)
     if config.value is None:
         steps += _key_steps(call, config.key, rows, Pass.GRAD_KEY_VALUE)
@@ -93,24 +91,10 @@ def _query_steps(call: Backward, tiling: Tiling, rows: Rows) -> Steps:
     return Steps((*sums.clearing, *passes, *sums.converting), sums.scratch)
 
 
-def _row_scratch(problem: Problem) -> Rows:
-    def scratch(name: str) -> Tensor:
-        # Tensor maps need rows of a multiple of 16 bytes.
-        sizes = (problem.batch, problem.heads, 4 * ceil_div(problem.q_len, 4))
-        return Tensor.contiguous(name, arguments.score_dtype(problem), sizes)
-
-    recomputed = problem.query.dtype == torch.float64 or _may_be_huge(problem.score_mod)
-    return Rows(scratch("row_log2_mass"), scratch("row_delta"), scratch("row_peak") if recomputed else None)
-
-
-def _may_be_huge(mod: Mod | None) -> bool:
-    """Whether a whole row may be pushed to something like -1e9, as masks that are written as biases do to padding."""
-    floats = (node for node in in_order(mod.roots if mod else ()) if node.dtype.is_floating_point)
-    return any(
-        (node.op == "constant" and 1e3 <= abs(node.value) < math.inf)
-        or (node.op == "load" and node.depends_on & {"q", "kv"})
-        for node in floats
-    )
+def _per_row(problem: Problem, name: str) -> Tensor:
+    # Tensor maps need rows of a multiple of 16 bytes.
+    sizes = (problem.batch, problem.heads, 4 * ceil_div(problem.q_len, 4))
+    return Tensor.contiguous(name, arguments.score_dtype(problem), sizes)
 
 
 def _bound_gradient(problem: Problem, mod: Mod | None) -> object:
@@ -121,13 +105,19 @@ def _bound_gradient(problem: Problem, mod: Mod | None) -> object:
     return bind(mod, problem.sizes, kind="grad", fast=arguments.approximates(problem))
 
 
-def _statistics_launch(call: Backward, tiling: Tiling, log2_mass: Tensor, peak: Tensor) -> Launch:
-    """A kernel of its own: ptxas 12.8 can miscompile two wgmma loops of which the first may not run."""
-    problem, sizes = call.problem, call.problem.sizes
+def recomputed_statistics(call: Backward) -> tuple[Steps, Tensor, Tensor]:
+    """Splits each row's log-sum-exp into a base-2 mass and a peak, which is 0 unless the sum was too coarse.
+
+    A kernel of its own: ptxas 12.8 can miscompile two wgmma loops of which the first may not run.
+    """
+    problem, listing = with_lists(call.problem)
+    tiling, sizes = backward_config(problem.device, Shape.of(problem)).query, problem.sizes
+    log2_mass, peak = _per_row(problem, "recomputed_log2_mass"), _per_row(problem, "row_peak")
     tree, programs = _by_query(problem, tiling, checks=False)
     tree["lse_log2"] = view(call.lse_log2, sizes)
     tree |= {"log2_masses": view(log2_mass, sizes, writes=True), "peaks": view(peak, sizes, writes=True)}
-    return triton_launch("portable_statistics", backward_kernel.statistics, tree, (programs,), **tiling.options)
+    launch = triton_launch("portable_statistics", backward_kernel.statistics, tree, (programs,), **tiling.options)
+    return listing + Steps((launch,), (log2_mass, peak)), log2_mass, peak
 
 
 def _query_launch(call: Backward, tiling: Tiling, rows: Rows, score_grad: Mod | None) -> Launch:

@@ -128,6 +128,12 @@ def open_line(walk: Walk, b: tl.tensor, h: tl.tensor, line: tl.tensor) -> Line:
 
 
 @triton.jit
+def loop_bound(walk: Walk, steps: tl.tensor) -> tl.tensor:
+    """A line without lists is never empty. Unless the compiler sees that, ptxas serialises the loop's wgmma."""
+    return tl.maximum(steps, 1) if len(walk.lists) == 0 else steps
+
+
+@triton.jit
 def _entry(axis: Axis, step: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """The place in its line's lists of the block where a step begins, and its offset within that block."""
     step = tl.cast(step, tl.int32)
