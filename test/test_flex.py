@@ -52,7 +52,7 @@ def test_only_captures_require_gradients_and_one_is_indexed_twice(target):
     weight, table = target.randn(2, requires_grad=True), target.randn(128, dtype=torch.float32, requires_grad=True)
 
     def score_mod(score, b, h, q, kv):
-        return score * weight[h] + table[q] * table[kv]
+        return score * weight[h] + table[q] * table[kv] / 4
 
     check(target, *target.qkv(), score_mod=score_mod, captures=[weight, table])
 
