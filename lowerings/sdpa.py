@@ -94,7 +94,7 @@ def _describe(operands: Operands, call: _Call) -> Problem:
     elif call.mask is not None:
         tests.append(_element(operands.bind("mask", call.mask)))
     mask_mod = simplify(Mod(functools.reduce(operator.and_, tests).node), domain) if tests else None
-    return dataclasses.replace(problem, score_mod=score_mod, mask_mod=mask_mod)
+    return dataclasses.replace(problem, score_mod=score_mod, mask_mod=mask_mod, centred=True)
 
 
 def _position(tensor: Tensor) -> list[Term]:

@@ -60,6 +60,8 @@ class Problem:
     allow_tf32: bool = False
     batch_invariant: bool = False
     """A sequence's output must not depend on what else is in its batch, not even in its last bit."""
+    centred: bool = False
+    """The score_mod subtracts each row's largest bias, so no row's log-sum-exp is too large for fp32 to resolve."""
 
     @property
     def batch(self) -> Size:
@@ -93,6 +95,11 @@ class Problem:
     @property
     def v_dim(self) -> int:
         return int(self.value.sizes[3])
+
+    @property
+    def blocks(self) -> tuple[int | None, int | None]:
+        """The BlockMask's block of queries and of keys."""
+        return (self.sparsity.q_block, self.sparsity.kv_block) if self.sparsity else (None, None)
 
     def block_lists(self, *, by_query: bool) -> tuple[BlockList, ...]:
         """Empty, (partial,) or (partial, full)."""

@@ -24,7 +24,7 @@ on_hopper = pytest.mark.skipif(
 )
 
 COMPILE = """
-import pathlib, subprocess, sys, tempfile, torch, triton
+import sys, torch
 from raw_calls import RawCall
 from torch.nn.attention.flex_attention import create_block_mask
 from cross_compile import DEVICES
@@ -32,9 +32,9 @@ from flexind.fallbacks import cross_compile
 from flexind.templates import hopper
 
 for case in sys.argv[1:]:
-    qk_dim, v_dim = map(int, case.split(":"))
-    query, key, value = (torch.empty(1, 2, 700, dim, dtype=torch.bfloat16, device="meta") for dim in (qk_dim, qk_dim, v_dim))
-    call = RawCall(DEVICES["sm_90"], query, key, value, create_block_mask(lambda b, h, q, kv: q >= kv, 1, 1, 700, 700, "cpu"))
+    key, value = (torch.empty(1, 2, 700, int(dim), dtype=torch.bfloat16, device="meta") for dim in case.split(":"))
+    mask = create_block_mask(lambda b, h, q, kv: q >= kv, 1, 1, 700, 700, "cpu")
+    call = RawCall(DEVICES["sm_90"], key, key, value, mask)
     for launch in hopper.forward(call.forward()).launches + hopper.backward(call.backward()).launches:
         kernel = cross_compile(launch, DEVICES["sm_90"])
         if launch.kernel.language == "gluon":
@@ -133,18 +133,21 @@ def test_unlisted_blocks_may_hold_anything():
 
 def score_mods():
     slopes, table, dense = (torch.randn(sizes, device="cuda") for sizes in ((2,), (2, 32), (333, 461)))
+    lowest = torch.finfo(torch.float32).min
     buckets = torch.randint(0, 32, (461,), device="cuda")
     return {
         "linear": (lambda s, b, h, q, kv: s + slopes[h].abs() * (kv - q), []),
         "capped": (lambda s, b, h, q, kv: 3 * torch.tanh(s / 3), []),
         "relative": (lambda s, b, h, q, kv: 2 * s + table[h, (q - kv).clamp(-16, 15) + 16], [table]),
-        "huge": (lambda s, b, h, q, kv: s + torch.where(kv > 300, -1e30, dense[q, kv]), [dense]),
+        "huge": (lambda s, b, h, q, kv: s + torch.where((kv > 300) | (q == 200), -1e30, dense[q, kv]), [dense]),
+        "hidden": (lambda s, b, h, q, kv: s + torch.where(q - kv < 150, lowest / 64, table[h, 0]), []),
+        "lowest": (lambda s, b, h, q, kv: s + torch.where(q % 7 == 0, lowest, 0.0), []),
         "checked": (lambda s, b, h, q, kv: s * slopes[h] + table[h, buckets[kv]], [slopes, table]),
     }
 
 
 @on_hopper
-@pytest.mark.parametrize("name", ["linear", "capped", "relative", "huge", "checked"])
+@pytest.mark.parametrize("name", ["linear", "capped", "relative", "huge", "hidden", "lowest", "checked"])
 def test_each_form_of_score_mod(name):
     score_mod, captures = score_mods()[name]
     for capture in captures:

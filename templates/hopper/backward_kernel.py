@@ -12,9 +12,21 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 
 from flexind.templates.entry import Value
 from flexind.templates.hopper import backward_steps, lanes, query_gradient, queue, ring, tiles
-from flexind.templates.hopper.backward_steps import DELTA, LSE, Address, statistic, through_mod, weigh
-from flexind.templates.hopper.scores import Place, add_to_table, mask_words, start_products
+from flexind.templates.hopper.backward_steps import (
+    DELTA,
+    Address,
+    Inputs,
+    Outputs,
+    Rings,
+    statistic,
+    through_mod,
+    weigh,
+)
+from flexind.templates.hopper.config import BackwardConfig
+from flexind.templates.hopper.queue import Job, Queue
+from flexind.templates.hopper.scores import Place, Scores, add_to_table, mask_words, start_products
 from flexind.templates.hopper.tiles import ROWS
+from flexind.templates.mods.triton import BoundMod
 from flexind.templates.triton_compat import thread_barrier
 
 CONSUMERS = gl.constexpr(2)
@@ -35,7 +47,14 @@ class Counts(NamedTuple):
 
 
 @gluon.jit
-def _send_last_piece(outputs, staging, job, address, config, consumer: gl.constexpr):
+def _send_last_piece(
+    outputs: Outputs,
+    staging: gl.shared_memory_descriptor,
+    job: Job,
+    address: Address,
+    config: BackwardConfig,
+    consumer: gl.constexpr,
+) -> None:
     """The consumers take a step's pieces in turn."""
     count: gl.constexpr = len(outputs.grad_query)
     query_gradient.send(
@@ -44,14 +63,28 @@ def _send_last_piece(outputs, staging, job, address, config, consumer: gl.conste
 
 
 @gluon.jit
-def _start_weight_gradient(rings, counts, grad_out, consumer: gl.constexpr):
+def _start_weight_gradient(rings: Rings, counts: Counts, grad_out: gl.tuple, consumer: gl.constexpr) -> gl.tensor:
     ring.acquire(rings.value, counts.value_slots)
     value = tiles.at(rings.value.tiles, ring.held_slot(rings.value, counts.value_slots, counts.steps))
     return tiles.start_inner_products(tiles.rows_of(value, consumer), grad_out)
 
 
 @gluon.jit
-def _step(outputs, rings, buffers, counts, state, job, number, is_last, scores, score_grad, config, consumer, masked):
+def _step(
+    outputs: Outputs,
+    rings: Rings,
+    buffers: Buffers,
+    counts: Counts,
+    state: gl.tuple,
+    job: Job,
+    number: gl.tensor,
+    is_last: gl.tensor,
+    scores: Scores,
+    score_grad: BoundMod,
+    config: BackwardConfig,
+    consumer: gl.constexpr,
+    masked: gl.constexpr,
+) -> gl.tuple:
     """`number` is the step's place in the job's line."""
     grad_key, grad_value, staged = state
     words = mask_words(scores, job, job.h, number, consumer) if masked else None
@@ -67,7 +100,7 @@ def _step(outputs, rings, buffers, counts, state, job, number, is_last, scores, 
     _send_last_piece(outputs, buffers.staging, job, staged, config, consumer)
 
     products = warpgroup_mma_wait(0 if config.lean else len(grad_out), deps=[products])
-    weights = weigh(statistic(rings, slot, LSE, config), products, place, words, masked, scores)
+    weights = weigh(rings, slot, products, place, words, masked, scores, config)
     if config.lean:
         packed = lanes.pack(weights, dtype)
         grad_weights = _start_weight_gradient(rings, counts, grad_out, consumer)
@@ -107,7 +140,16 @@ def _step(outputs, rings, buffers, counts, state, job, number, is_last, scores, 
 
 
 @gluon.jit
-def _another_piece(outputs, number: gl.constexpr, staging, grad_scores, key, job, address, config):
+def _another_piece(
+    outputs: Outputs,
+    number: gl.constexpr,
+    staging: gl.shared_memory_descriptor,
+    grad_scores: gl.shared_memory_descriptor,
+    key: gl.tuple,
+    job: Job,
+    address: Address,
+    config: BackwardConfig,
+) -> None:
     started = query_gradient.start(outputs.grad_query[number].piece, grad_scores, key)
     query_gradient.send(outputs.grad_query[number - CONSUMERS], staging, job.b, address, config)
     share = warpgroup_mma_wait(0, deps=[started])
@@ -117,7 +159,14 @@ def _another_piece(outputs, number: gl.constexpr, staging, grad_scores, key, job
 
 
 @gluon.jit
-def _store(descriptors, staging, tile, factor: gl.constexpr, job, consumer: gl.constexpr):
+def _store(
+    descriptors: gl.tuple,
+    staging: gl.shared_memory_descriptor,
+    tile: gl.tuple,
+    factor: gl.constexpr,
+    job: Job,
+    consumer: gl.constexpr,
+) -> None:
     for part in gl.static_range(len(tile)):
         buffer = query_gradient.buffer_for(descriptors[part], staging)
         row = (job.line * CONSUMERS + consumer) * ROWS
@@ -125,7 +174,15 @@ def _store(descriptors, staging, tile, factor: gl.constexpr, job, consumer: gl.c
 
 
 @gluon.jit
-def _consumer(outputs, rings, buffers, scores, score_grad, config, consumer: gl.constexpr):
+def _consumer(
+    outputs: Outputs,
+    rings: Rings,
+    buffers: Buffers,
+    scores: Scores,
+    score_grad: BoundMod,
+    config: BackwardConfig,
+    consumer: gl.constexpr,
+) -> None:
     keys, values, steps = 0, 0, 0
     job = queue.receive(rings.key, keys)
     while job.length != queue.STOP:
@@ -165,7 +222,9 @@ def _consumer(outputs, rings, buffers, scores, score_grad, config, consumer: gl.
 
 
 @gluon.jit
-def backward(inputs, outputs, jobs, scores, score_grad, config):
+def backward(
+    inputs: Inputs, outputs: Outputs, jobs: Queue, scores: Scores, score_grad: BoundMod, config: BackwardConfig
+) -> None:
     rings = backward_steps.make_rings(inputs, config, CONSUMERS)
     dtype: gl.constexpr = inputs.key[0].dtype
     both = gl.allocate_shared_memory(dtype, [2, config.keys, config.queries], gl.NVMMASharedLayout(128, 16))

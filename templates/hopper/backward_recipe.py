@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +15,8 @@ from flexind.templates.hopper.config import ROWS, BackwardConfig, backward_confi
 from flexind.templates.hopper.query_gradient import Target
 from flexind.templates.launch import Descriptor, Launch, Pointer, Recipe, Scalar
 from flexind.templates.plan import Planned, Tiling, plan
+from flexind.templates.portable.recipes import recomputed_statistics
+from flexind.templates.portable.steps import Steps
 from flexind.templates.problem import Backward, Problem, Unsupported
 from flexind.templates.tensor import Size, Tensor, ceil_div
 
@@ -44,12 +47,20 @@ def backward(call: Backward, config: BackwardConfig | None = None) -> Recipe:
     sharers = problem.group // config.heads_per_job
     scratch = _scratch(call, config, sharers)
     mods = mod_steps.for_backward(problem, planned, call.score_grad)
-    launches = [planned.launch, *mods.before, _prepare(call, config, scratch)]
+    recomputing, peaks = Steps(), None
+    if config.statistics == 3:
+        rounded = replace(problem, score_mod=mods.as_computed, scale=1.0) if mods.as_computed else problem
+        recomputing, log2_mass, peaks = recomputed_statistics(replace(call, problem=rounded))
+        call = replace(call, lse_log2=log2_mass)
+    launches = [planned.launch, *mods.before, *recomputing.launches, _prepare(call, config, scratch, peaks)]
     launches += [_main(call, config, planned, mods, scratch), _round(call, config, scratch), *mods.after]
     if sharers > 1:
         launches.append(_sum_groups(call, scratch, sharers))
     return Recipe(
-        "hopper", config, tuple(launches), (*planned.scratch, *mods.scratch, *(scratch if sharers > 1 else scratch[:3]))
+        "hopper",
+        config,
+        tuple(launches),
+        (*planned.scratch, *mods.scratch, *recomputing.scratch, *(scratch if sharers > 1 else scratch[:3])),
     )
 
 
@@ -67,7 +78,7 @@ def _scratch(call: Backward, config: BackwardConfig, sharers: int) -> _Scratch:
         return grad if sharers == 1 else Tensor.contiguous(f"{grad.name}_shares", grad.dtype, sizes)
 
     return _Scratch(
-        Tensor.contiguous("statistics", torch.float32, (steps * 2 * config.queries,)),
+        Tensor.contiguous("statistics", torch.float32, (steps * config.statistics * config.queries,)),
         Tensor.contiguous("wide_rows", torch.int32, (steps,)),
         Tensor.contiguous("wide_grad_query", torch.float32, (steps * step_rows, _WIDE_COLUMNS)),
         shares(call.grad_key),
@@ -143,7 +154,7 @@ def _pass(name: str, body: Any, tensor: Tensor, step: int, tree: dict[str, Value
     )
 
 
-def _prepare(call: Backward, config: BackwardConfig, scratch: _Scratch) -> Launch:
+def _prepare(call: Backward, config: BackwardConfig, scratch: _Scratch, peaks: Tensor | None) -> Launch:
     problem, sparsity = call.problem, call.problem.sparsity
     counts = tuple(view(listed.counts, problem.sizes) for listed in problem.block_lists(by_query=True))
     most_direct = -1 if config.keys == ROWS else _MOST_DIRECT_SHARES
@@ -152,6 +163,7 @@ def _prepare(call: Backward, config: BackwardConfig, scratch: _Scratch) -> Launc
         "out": _matrix(problem, call.out),
         "grad_out": _matrix(problem, call.grad_out),
         "lse_log2": view(call.lse_log2, problem.sizes),
+        "peaks": peaks and view(peaks, problem.sizes),
         "grad_lse_log2": call.grad_lse_log2 and view(call.grad_lse_log2, problem.sizes),
         "shares": rows.Shares(counts, *blocks, Scalar(ceil_div(problem.kv_len, config.keys)), most_direct),
         "statistics": Pointer(scratch.statistics, writes=True),

@@ -10,10 +10,16 @@ from triton.experimental.gluon import language as gl
 
 from flexind.templates.entry import Value
 from flexind.templates.hopper import lanes, queue, ring, tiles
-from flexind.templates.hopper.scores import indices, modify, times_factor
+from flexind.templates.hopper.config import BackwardConfig
+from flexind.templates.hopper.queue import Job, Queue
+from flexind.templates.hopper.ring import Ring
+from flexind.templates.hopper.rows import LOG2_E
+from flexind.templates.hopper.scores import Place, Scores, indices, modify
+from flexind.templates.mods.triton import BoundMod
+from flexind.templates.plan.kernel import Plan
 from flexind.templates.triton_compat import tma_load
 
-LSE, DELTA = gl.constexpr(0), gl.constexpr(1)
+_LSE, DELTA, _PEAK = gl.constexpr(0), gl.constexpr(1), gl.constexpr(2)
 
 
 class Inputs(NamedTuple):
@@ -22,7 +28,7 @@ class Inputs(NamedTuple):
     value: Value
     grad_out: Value
     statistics: Value
-    """For each step of each head: the log-sum-exp of its queries, then their delta."""
+    """For each step of each head: the log-sum-exp of its queries, then their delta, then perhaps their peak."""
     wide_rows: Value
     """For each step of each head: where its dQ is added up."""
     group: Value
@@ -57,11 +63,13 @@ class Address(NamedTuple):
 
 
 @gluon.jit
-def make_rings(inputs, config, value_readers: gl.constexpr):
+def make_rings(inputs: Inputs, config: BackwardConfig, value_readers: gl.constexpr) -> Rings:
     step_tiles = StepTiles(
         tiles.allocate(inputs.query, config.stages),
         tiles.allocate(inputs.grad_out, config.stages),
-        gl.allocate_shared_memory(gl.float32, [2 * config.stages, config.queries], inputs.statistics.layout),
+        gl.allocate_shared_memory(
+            gl.float32, [config.statistics * config.stages, config.queries], inputs.statistics.layout
+        ),
     )
     return Rings(
         ring.make(tiles.allocate(inputs.key, config.key_stages), config.key_stages, 2),
@@ -71,32 +79,50 @@ def make_rings(inputs, config, value_readers: gl.constexpr):
 
 
 @gluon.jit
-def _load_held(descriptors, target, done, job, kv_head, config, note=None):
+def _load_held(
+    descriptors: gl.tuple,
+    target: Ring,
+    done: gl.tensor,
+    job: Job,
+    kv_head: gl.tensor,
+    config: BackwardConfig,
+    note: gl.tuple = None,
+) -> None:
     barrier = ring.claim(target, done, tiles.nbytes(descriptors.type), note)
     tiles.load(descriptors, target.tiles, ring.slot(target, done), barrier, job.b, kv_head, job.line * config.keys)
 
 
 @gluon.jit
-def _load_step(inputs, target, steps, jobs, plan, job, step, h, config):
+def _load_step(
+    inputs: Inputs,
+    target: Ring,
+    steps: gl.tensor,
+    jobs: Queue,
+    plan: Plan,
+    job: Job,
+    step: gl.tensor,
+    h: gl.tensor,
+    config: BackwardConfig,
+) -> None:
     number = (job.b * jobs.heads * config.heads_per_job + h) * plan.line_steps + step
-    nbytes: gl.constexpr = tiles.nbytes((inputs.query + inputs.grad_out).type) + 2 * inputs.statistics.block_type.nbytes
+    nbytes: gl.constexpr = tiles.nbytes((inputs.query + inputs.grad_out).type) + 4 * config.statistics * config.queries
     row, slot = step * config.queries, ring.slot(target, steps)
     barrier = ring.claim(target, steps, nbytes, Address(h, step, gl.load(inputs.wide_rows + number)))
     tiles.load(inputs.query, target.tiles.query, slot, barrier, job.b, h, row)
     tiles.load(inputs.grad_out, target.tiles.grad_out, slot, barrier, job.b, h, row)
-    for kind in gl.static_range(2):
-        buffer = target.tiles.statistics.index(2 * slot + kind)
-        tma_load(inputs.statistics, [(2 * number + kind) * config.queries], barrier, buffer)
+    for kind in gl.static_range(config.statistics):
+        buffer = target.tiles.statistics.index(config.statistics * slot + kind)
+        tma_load(inputs.statistics, [(config.statistics * number + kind) * config.queries], barrier, buffer)
 
 
 @gluon.jit
-def next_place(job, place):
+def next_place(job: Job, place: gl.tensor) -> gl.tensor:
     """A job goes through its line once for each of its heads."""
     return gl.where(place + 1 < job.length, place + 1, 0)
 
 
 @gluon.jit
-def loader(inputs, rings, jobs, plan, config):
+def loader(inputs: Inputs, rings: Rings, jobs: Queue, plan: Plan, config: BackwardConfig) -> None:
     """The values come after the first step, because their slot is the last to be freed. An empty line has none."""
     ticket, done, values, steps = gl.program_id(0), 0, 0, 0
     width = queue.bunch(jobs, plan)
@@ -120,20 +146,38 @@ def loader(inputs, rings, jobs, plan, config):
 
 
 @gluon.jit
-def step_tiles(rings, slot):
+def step_tiles(rings: Rings, slot: gl.tensor) -> gl.tuple:
     return tiles.at(rings.step.tiles.query, slot), tiles.at(rings.step.tiles.grad_out, slot)
 
 
 @gluon.jit
-def statistic(rings, slot, kind: gl.constexpr, config):
+def statistic(rings: Rings, slot: gl.tensor, kind: gl.constexpr, config: BackwardConfig) -> gl.tensor:
     layout: gl.constexpr = gl.SliceLayout(0, tiles.accumulator_layout(config.queries))
-    return rings.step.tiles.statistics.index(2 * slot + kind).load(layout)[None, :]
+    return rings.step.tiles.statistics.index(config.statistics * slot + kind).load(layout)[None, :]
 
 
 @gluon.jit
-def weigh(lse, products, place, words, masked, scores):
+def weigh(
+    rings: Rings,
+    slot: gl.tensor,
+    products: gl.tensor,
+    place: Place,
+    words: gl.tensor,
+    masked: gl.tensor,
+    scores: Scores,
+    config: BackwardConfig,
+) -> gl.tensor:
     values, offset = modify(scores, products, place, words)
-    exponents = times_factor(scores, values) - lse
+    if config.statistics > _PEAK:
+        # The peak is a rounded score. An explicit rounding mode keeps this product out of a fused multiply-add.
+        if scores.factor != LOG2_E:
+            factor: gl.constexpr = scores.factor / LOG2_E
+            values = gl.inline_asm_elementwise(
+                "mul.rn.f32 $0, $1, $2;", "=f,f,f", [values, factor], gl.float32, True, 1
+            )
+        exponents = (values - statistic(rings, slot, _PEAK, config)) * LOG2_E - statistic(rings, slot, _LSE, config)
+    else:
+        exponents = values * scores.factor - statistic(rings, slot, _LSE, config)
     if scores.linear is not None:
         exponents += lanes.spread(offset, products.shape[1])
     weights = gl.exp2(exponents)
@@ -143,7 +187,15 @@ def weigh(lse, products, place, words, masked, scores):
 
 
 @gluon.jit
-def through_mod(grads, products, place, words, masked, scores, score_grad):
+def through_mod(
+    grads: gl.tensor,
+    products: gl.tensor,
+    place: Place,
+    words: gl.tensor,
+    masked: gl.tensor,
+    scores: Scores,
+    score_grad: BoundMod,
+) -> gl.tensor:
     """From the gradient of the modified scores to that of the scores."""
     if score_grad is not None:
         q, kv = indices(scores.rule, place)

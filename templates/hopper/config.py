@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from flexind.templates.mods import fold
 from flexind.templates.plan import varies
 from flexind.templates.plan.estimate import middle_line
 from flexind.templates.problem import Problem, Unsupported
@@ -13,7 +14,7 @@ ROWS = 64
 _PARTS = {32: (32,), 48: (32, 16), 64: (64,), 80: (64, 16), 96: (64, 32), 128: (128,), 192: (128, 64), 256: (128, 128)}
 _TILE_BYTES = 224 * 1024
 """The other 3 KB hold barriers, notes and statistics."""
-_REDUCTION_BYTES = 8 * 1024
+_SPARE_BYTES = 8 * 1024
 _TILE_REGISTERS = 208
 """The others hold addresses and counters."""
 
@@ -44,6 +45,8 @@ class BackwardConfig(NamedTuple):
     value_stages: int
     heads_per_job: int
     """The query heads whose dK and dV add up in one block's registers."""
+    statistics: int
+    """The numbers that each query brings: 2, or 3 where its log-sum-exp may be too coarse and is split."""
     lean: bool = False
     """The weights are rounded before their gradient is computed, which frees a third of the tiles' registers."""
 
@@ -66,7 +69,7 @@ def _step(block: int | None, largest: int, name: str) -> int:
 def forward_config(problem: Problem, consumers: int | None = None) -> ForwardConfig:
     qk_parts, v_parts = _parts(problem.qk_dim), _parts(problem.v_dim)
     qk, v = sum(qk_parts), sum(v_parts)
-    keys = _step(problem.sparsity and problem.sparsity.kv_block, 128 if v <= 128 and qk <= 192 else 64, "key")
+    keys = _step(problem.blocks[1], 128 if v <= 128 and qk <= 192 else 64, "key")
     line = middle_line(problem)
     consumers = consumers or (3 if _fits_three(problem) and line.full >= 12 and _fills_three(problem) else 2)
     if qk > 128 and v == 128:
@@ -107,27 +110,34 @@ def forward_alternatives(problem: Problem) -> Iterator[ForwardConfig]:
         yield forward_config(problem, 5 - config.consumers)
 
 
+def _splits_lse(problem: Problem) -> bool:
+    """Whether a row's log-sum-exp may be too coarse for the backward."""
+    return fold.may_be_huge(problem) and fold.exponent(problem.score_mod, problem.scale, "q", linear=False).unbounded
+
+
 def backward_config(problem: Problem, scatters: bool = False) -> BackwardConfig:
     qk_parts, v_parts = (_parts(max(dim, ROWS)) for dim in (problem.qk_dim, problem.v_dim))
     qk, v = sum(qk_parts), sum(v_parts)
-    q_block, kv_block = (problem.sparsity.q_block, problem.sparsity.kv_block) if problem.sparsity else (None, None)
+    q_block, kv_block = problem.blocks
     keys = _step(kv_block, 128 if qk + v <= 320 else 64, "key")
     queries = _step(q_block, 128 if keys == 128 and qk + v <= 128 else 64, "query")
-    heads_per_job = _heads_per_job(problem, keys)
+    heads_per_job, statistics = _heads_per_job(problem, keys), 3 if _splits_lse(problem) else 2
     if keys == ROWS:
         qk_parts, v_parts = ((ROWS,) * -(-dim // ROWS) for dim in (qk, v))
         stages = 2 if qk + v <= 256 else 1
-        return BackwardConfig(keys, queries, qk_parts, v_parts, 2, stages, stages, heads_per_job)
+        return BackwardConfig(keys, queries, qk_parts, v_parts, 2, stages, stages, heads_per_job, statistics)
     key_bytes, value_bytes = 2 * keys * qk, 2 * keys * v
     free = _TILE_BYTES - key_bytes - value_bytes - 4 * queries * (qk + v + keys) - 8 * ROWS * ROWS
-    if scatters:
-        free -= _REDUCTION_BYTES
+    if scatters or statistics * queries > 256:
+        free -= _SPARE_BYTES
     if free < 0:
         raise Unsupported("at these head dims, no shared memory is left to sum the gradients of captured tensors")
     key_stages = 2 if free >= key_bytes else 1
     value_stages = 2 if free >= key_bytes + value_bytes else 1
     lean = scatters or (qk + v) // 2 + queries + queries // 8 > _TILE_REGISTERS
-    return BackwardConfig(keys, queries, qk_parts, v_parts, 2, key_stages, value_stages, heads_per_job, lean)
+    return BackwardConfig(
+        keys, queries, qk_parts, v_parts, 2, key_stages, value_stages, heads_per_job, statistics, lean
+    )
 
 
 def backward_alternatives(problem: Problem, scatters: bool) -> Iterator[BackwardConfig]:

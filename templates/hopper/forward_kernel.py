@@ -6,11 +6,15 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma, warpgroup_mma_wait
 
-from flexind.templates.entry import Value
+from flexind.templates.entry import Value, View
 from flexind.templates.hopper import lanes, queue, ring, softmax, tiles
-from flexind.templates.hopper.scores import Place, mask_words, modify, start_products
+from flexind.templates.hopper.config import ForwardConfig
+from flexind.templates.hopper.queue import Job, Queue
+from flexind.templates.hopper.ring import Ring
+from flexind.templates.hopper.scores import Place, Scores, mask_words, modify, start_products
+from flexind.templates.hopper.softmax import Softmax
 from flexind.templates.hopper.tiles import ROWS
-from flexind.templates.plan.kernel import list_row
+from flexind.templates.plan.kernel import Plan, list_row
 
 _FEW_MASKED_STEPS = gl.constexpr(4)
 
@@ -45,13 +49,21 @@ class Cursor(NamedTuple):
 
 
 @gluon.jit
-def _load_step(descriptors, target, count, job, kv_head, column, note=None):
+def _load_step(
+    descriptors: gl.tuple,
+    target: Ring,
+    count: gl.tensor,
+    job: Job,
+    kv_head: gl.tensor,
+    column: gl.tensor,
+    note: gl.tuple = None,
+) -> None:
     barrier = ring.claim(target, count, tiles.nbytes(descriptors.type), note)
     tiles.load(descriptors, target.tiles, ring.slot(target, count), barrier, job.b, kv_head, column)
 
 
 @gluon.jit
-def _load_queries(inputs, rings, count, job, config):
+def _load_queries(inputs: Inputs, rings: Inputs, count: gl.tensor, job: Job, config: ForwardConfig) -> None:
     barrier = ring.claim(rings.query, count, config.consumers * tiles.nbytes(inputs.query.type), job)
     for consumer in gl.static_range(config.consumers):
         slot = ring.slot(rings.query, count) * config.consumers + consumer
@@ -60,7 +72,9 @@ def _load_queries(inputs, rings, count, job, config):
 
 
 @gluon.jit
-def _loader(inputs, rings, jobs, plan, config, notes_steps: gl.constexpr):
+def _loader(
+    inputs: Inputs, rings: Inputs, jobs: Queue, plan: Plan, config: ForwardConfig, notes_steps: gl.constexpr
+) -> None:
     """An empty line has one step, of zeros."""
     ticket, done, steps = gl.program_id(0), 0, 0
     width = queue.bunch(jobs, plan)
@@ -80,37 +94,45 @@ def _loader(inputs, rings, jobs, plan, config, notes_steps: gl.constexpr):
 
 
 @gluon.jit
-def _place(job, column, config, consumer: gl.constexpr):
+def _place(job: Job, column: gl.tensor, config: ForwardConfig, consumer: gl.constexpr) -> Place:
     return Place(job.b, job.h, (job.line * config.consumers + consumer) * ROWS, column)
 
 
 @gluon.jit
-def _store_rows(view, values, place, length):
+def _store_rows(view: View, values: gl.tensor, place: Place, length: gl.tensor) -> None:
     rows = place.row + gl.arange(0, ROWS, values.type.layout)
     gl.store(list_row(view, place.b, place.h, rows), values, rows < length)
 
 
 @gluon.jit
-def _store(outputs, buffers, out, state, place, length):
-    total = gl.sum(state.total, 1)
+def _store(outputs: Outputs, buffers: gl.tuple, out: gl.tuple, state: Softmax, place: Place, scores: Scores) -> None:
+    total, shift, length = gl.sum(state.total, 1), softmax.in_base_2(scores, state.shift), scores.rule.held.length
     log_total = gl.inline_asm_elementwise("lg2.approx.ftz.f32 $0, $1;", "=f,f", [total], gl.float32, True, 1)
     inverse = gl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=f,f", [total], gl.float32, True, 1)
     tiles.store(
         outputs.out, buffers, tiles.times_rows(out, gl.where(total == 0, 0.0, inverse)), place.b, place.h, place.row
     )
     # These come last, as the fence before a TMA store would wait for them.
-    _store_rows(outputs.lse_log2, state.shift + log_total, place, length)
+    _store_rows(outputs.lse_log2, shift + log_total, place, length)
     if outputs.max_log2 is not None:
-        _store_rows(outputs.max_log2, gl.where(total == 0, float("-inf"), state.shift), place, length)
+        _store_rows(outputs.max_log2, gl.where(total == 0, float("-inf"), shift), place, length)
 
 
 @gluon.jit
-def _query_tile(rings, at, config, consumer: gl.constexpr):
+def _query_tile(rings: Inputs, at: Cursor, config: ForwardConfig, consumer: gl.constexpr) -> gl.tuple:
     return tiles.at(rings.query.tiles, ring.held_slot(rings.query, at.jobs - 1, at.steps) * config.consumers + consumer)
 
 
 @gluon.jit
-def _start_output(rings, at, state, out, wanted, config, consumer: gl.constexpr):
+def _start_output(
+    rings: Inputs,
+    at: Cursor,
+    state: Softmax,
+    out: gl.tuple,
+    wanted: gl.tensor,
+    config: ForwardConfig,
+    consumer: gl.constexpr,
+) -> gl.tuple:
     if config.take_turns:
         ring.await_signal(consumer)
     value = tiles.at(rings.value.tiles, ring.acquire(rings.value, at.steps - 1, wanted))
@@ -118,7 +140,15 @@ def _start_output(rings, at, state, out, wanted, config, consumer: gl.constexpr)
 
 
 @gluon.jit
-def _start_scores(rings, at, registers, wanted, scores, config, consumer: gl.constexpr):
+def _start_scores(
+    rings: Inputs,
+    at: Cursor,
+    registers: gl.tuple,
+    wanted: gl.tensor,
+    scores: Scores,
+    config: ForwardConfig,
+    consumer: gl.constexpr,
+) -> gl.tuple:
     key = tiles.at(rings.key.tiles, ring.acquire(rings.key, at.steps, wanted))
     # An empty line's step lies past the end, and the final turn's is stale.
     step = gl.where(at.job.length > 0, ring.read_note(rings.key, at.steps, 1)[0], 0) if scores.positional else 0
@@ -134,7 +164,18 @@ def _start_scores(rings, at, registers, wanted, scores, config, consumer: gl.con
 
 
 @gluon.jit
-def _any_turn(outputs, rings, buffers, at, registers, state, out, scores, config, consumer: gl.constexpr):
+def _any_turn(
+    outputs: Outputs,
+    rings: Inputs,
+    buffers: gl.tuple,
+    at: Cursor,
+    registers: gl.tuple,
+    state: Softmax,
+    out: gl.tuple,
+    scores: Scores,
+    config: ForwardConfig,
+    consumer: gl.constexpr,
+) -> gl.tuple:
     """The first turn has no last step and the final turn no next one: those products are of stale tiles, and unused."""
     adding = _start_output(rings, at, state, out, at.steps > 0, config, consumer)
     last = _place(at.job, 0, config, consumer)
@@ -152,7 +193,7 @@ def _any_turn(outputs, rings, buffers, at, registers, state, out, scores, config
         if config.query_in_registers:
             ring.arrive(rings.query, at.jobs - 1, True)
         if at.steps > 0:
-            _store(outputs, buffers, out, state, last, scores.rule.held.length)
+            _store(outputs, buffers, out, state, last, scores)
     products = warpgroup_mma_wait(0, deps=[started])
     ring.release(rings.key, at.steps, True)
     if at.job.length != queue.STOP:
@@ -167,8 +208,17 @@ def _any_turn(outputs, rings, buffers, at, registers, state, out, scores, config
 
 @gluon.jit
 def _inner_turn(
-    outputs, rings, at, registers, state, out, scores, config, consumer: gl.constexpr, masked: gl.constexpr
-):
+    outputs: Outputs,
+    rings: Inputs,
+    at: Cursor,
+    registers: gl.tuple,
+    state: Softmax,
+    out: gl.tuple,
+    scores: Scores,
+    config: ForwardConfig,
+    consumer: gl.constexpr,
+    masked: gl.constexpr,
+) -> gl.tuple:
     """A turn within a job."""
     words = mask_words(scores, at.job, at.job.h, at.place + 1, consumer) if masked else None
     adding = _start_output(rings, at, state, out, True, config, consumer)
@@ -187,7 +237,9 @@ def _inner_turn(
 
 
 @gluon.jit
-def _consumer(outputs, rings, scores, config, buffers, consumer: gl.constexpr):
+def _consumer(
+    outputs: Outputs, rings: Inputs, scores: Scores, config: ForwardConfig, buffers: gl.tuple, consumer: gl.constexpr
+) -> None:
     """Each turn adds the last step's output and weighs the next step's scores, while the other consumers multiply.
 
     Short jobs take `_any_turn` alone, which keeps them within the instruction cache. Long ones skip its branches.
@@ -214,15 +266,24 @@ def _consumer(outputs, rings, scores, config, buffers, consumer: gl.constexpr):
 
 
 @gluon.jit
-def _output_buffers(descriptors, count: gl.constexpr):
-    buffers = ()
+def _output_buffers(descriptors: gl.tuple, count: gl.constexpr) -> gl.tuple:
+    buffers: gl.tuple = ()
     for part in gl.static_range(count):
         buffers += (tiles.one_buffer(descriptors[part]),)
     return buffers
 
 
 @gluon.jit
-def _member(inputs, outputs, rings, buffers, jobs, scores, config, number: gl.constexpr):
+def _member(
+    inputs: Inputs,
+    outputs: Outputs,
+    rings: Inputs,
+    buffers: gl.tuple,
+    jobs: Queue,
+    scores: Scores,
+    config: ForwardConfig,
+    number: gl.constexpr,
+) -> None:
     if number < config.consumers:
         _consumer(outputs, rings, scores, config, buffers[number], number)
     else:
@@ -230,7 +291,7 @@ def _member(inputs, outputs, rings, buffers, jobs, scores, config, number: gl.co
 
 
 @gluon.jit
-def forward(inputs, outputs, jobs, scores, config, team):
+def forward(inputs: Inputs, outputs: Outputs, jobs: Queue, scores: Scores, config: ForwardConfig, team: Team) -> None:
     rings = Inputs(
         ring.make(
             tiles.allocate(inputs.query, config.query_stages * config.consumers), config.query_stages, config.consumers
@@ -238,7 +299,7 @@ def forward(inputs, outputs, jobs, scores, config, team):
         ring.make(tiles.allocate(inputs.key, config.stages), config.stages, config.consumers),
         ring.make(tiles.allocate(inputs.value, config.stages), config.stages, config.consumers),
     )
-    buffers = ()
+    buffers: gl.tuple = ()
     for _consumer_number in gl.static_range(config.consumers):
         buffers += (_output_buffers(outputs.out, config.output_buffers),)
     gl.warp_specialize(

@@ -11,6 +11,7 @@ from flexind.templates.hopper import relative, rows
 from flexind.templates.hopper.scores import Scores
 from flexind.templates.launch import Launch, Pointer, Scalar
 from flexind.templates.mods import fold
+from flexind.templates.mods.build import Term, argument
 from flexind.templates.mods.program import INDICES, Mod, Node
 from flexind.templates.mods.triton import BoundMod, bind, bind_nodes
 from flexind.templates.plan import Planned
@@ -25,10 +26,18 @@ class ModSteps:
     before: tuple[Launch, ...] = ()
     after: tuple[Launch, ...] = ()
     scratch: tuple[Tensor, ...] = ()
+    as_computed: Mod | None = None
+    """With a table: the modified score as the kernels round it, from the bare dot product."""
+
+
+def _exponent(problem: Problem, along: str, *, tabulate: bool) -> fold.Exponent:
+    return fold.exponent(
+        problem.score_mod, problem.scale, along, tabulate=tabulate, linear=not fold.may_be_huge(problem)
+    )
 
 
 def for_forward(problem: Problem, planned: Planned) -> ModSteps:
-    folded = fold.exponent(problem.score_mod, problem.scale, along="kv", tabulate=True)
+    folded = _exponent(problem, "kv", tabulate=True)
     steps = _with_table(problem, planned, folded, _scores(problem, planned, folded, "kv"), None)
     if folded.values is None or folded.values.fault is None:
         return steps
@@ -41,7 +50,7 @@ def for_backward(problem: Problem, planned: Planned, score_grad: Mod | None) -> 
     """Bad indices go unchecked: the forward has met the same ones."""
     grad = score_grad and fold.on_products(score_grad, problem.scale)
     tabulate = grad is None or fold.is_relative(grad.roots)
-    folded = fold.exponent(problem.score_mod, problem.scale, along="q", tabulate=tabulate)
+    folded = _exponent(problem, "q", tabulate=tabulate)
     scattered = grad if grad and grad.scatters and folded.relative else None
     steps = _with_table(problem, planned, folded, _scores(problem, planned, folded, "q"), scattered)
     if scattered:
@@ -93,7 +102,9 @@ def _with_table(
 
     bias = bind_nodes("relative_bias", INDICES, (folded.relative,), problem.sizes)
     steps = ModSteps(scores._replace(table=table(writes=False)), scratch=(values, *([grads] if grads else [])))
-    steps = replace(steps, before=(over_table("fill_bias_table", relative.fill, writes=True, bias=bias),))
+    score = (argument("score", torch.float32) + Term(folded.relative)) * (folded.factor / fold.LOG2_E)
+    fill = over_table("fill_bias_table", relative.fill, writes=True, bias=bias)
+    steps = replace(steps, before=(fill,), as_computed=Mod(score.node))
     if scattered is None:
         return steps
     score_grad = bind(scattered, problem.sizes, "grad")

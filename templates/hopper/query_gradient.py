@@ -8,11 +8,13 @@ from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma, warpgroup_mma
 
 from flexind.templates.entry import Value
 from flexind.templates.hopper import lanes, tiles
-from flexind.templates.hopper.rows import DIRECT, WIDE_COLUMNS
+from flexind.templates.hopper.backward_steps import Address
+from flexind.templates.hopper.config import BackwardConfig
+from flexind.templates.hopper.rows import DIRECT, WIDE_COLUMNS, Piece, Wide
 from flexind.templates.hopper.tiles import ROWS
 from flexind.templates.triton_compat import reinterpret, thread_barrier, tma_add
 
@@ -29,19 +31,21 @@ class Target(NamedTuple):
 
 
 @gluon.jit
-def start(piece, grad_scores, key):
+def start(piece: Piece, grad_scores: gl.shared_memory_descriptor, key: gl.tuple) -> gl.tensor:
     left = grad_scores.slice(piece.row, ROWS, dim=1).permute((1, 0))
     right = key[piece.part].slice(piece.column_in_part, piece.width, dim=1)
     return warpgroup_mma(left, right, tiles.zeros(piece.width), use_acc=False, is_async=True)
 
 
 @gluon.jit
-def buffer_for(descriptor, staging):
+def buffer_for(descriptor: tma.tensor_descriptor, staging: gl.shared_memory_descriptor) -> gl.shared_memory_descriptor:
     return reinterpret(staging, descriptor.dtype, descriptor.block_type.shape, descriptor.layout)
 
 
 @gluon.jit
-def stage(target, staging, values, address, scale):
+def stage(
+    target: Target, staging: gl.shared_memory_descriptor, values: gl.tensor, address: Address, scale: gl.tensor
+) -> None:
     if address.wide_row == DIRECT:
         buffer_for(target.direct, staging).reshape(values.shape).store((values * scale).to(target.direct.dtype))
     else:
@@ -49,7 +53,9 @@ def stage(target, staging, values, address, scale):
 
 
 @gluon.jit
-def send(target, staging, b, address, config):
+def send(
+    target: Target, staging: gl.shared_memory_descriptor, b: gl.tensor, address: Address, config: BackwardConfig
+) -> None:
     if address.wide_row != NOWHERE:
         fence_async_shared()
         thread_barrier()
@@ -62,7 +68,7 @@ def send(target, staging, b, address, config):
 
 
 @gluon.jit
-def add_from_registers(wide, piece, values, address):
+def add_from_registers(wide: Wide, piece: Piece, values: gl.tensor, address: Address) -> None:
     """For a kernel with no shared memory to spare."""
     fragments = lanes.by_fragment(values)
     eighth, warp, element = lanes.fragment_indices(fragments)

@@ -11,8 +11,9 @@ from triton.experimental.gluon import language as gl
 
 from flexind.templates.entry import Value
 from flexind.templates.hopper import ring
+from flexind.templates.hopper.ring import Ring
 from flexind.templates.plan import kernel as planner
-from flexind.templates.plan.kernel import RECORD
+from flexind.templates.plan.kernel import RECORD, Plan
 
 _LOOKAHEAD = gl.constexpr(2)
 STOP = gl.constexpr(-1)
@@ -41,7 +42,7 @@ class Job(NamedTuple):
 
 
 @gluon.jit
-def bunch(queue, plan):
+def bunch(queue: Queue, plan: Plan) -> gl.tensor:
     """The heads in a bunch: at least enough that the short lines even out the long ones."""
     longest = gl.maximum(gl.load(plan.records + 2), 1)
     least = gl.cdiv(2 * gl.num_programs(0), plan.lines * queue.sharing)
@@ -49,7 +50,7 @@ def bunch(queue, plan):
 
 
 @gluon.jit
-def job_at(queue, plan, width, ticket):
+def job_at(queue: Queue, plan: Plan, width: gl.tensor, ticket: gl.tensor) -> gl.tuple:
     """The job and its first step. Bunches are counted from the end, so that the last one is whole."""
     end = queue.pairs - (queue.pairs * plan.lines - 1 - ticket) // (width * plan.lines) * width
     first = gl.maximum(end - width, 0)
@@ -64,12 +65,12 @@ def job_at(queue, plan, width, ticket):
 
 
 @gluon.jit
-def step_at(plan, job, place):
+def step_at(plan: Plan, job: Job, place: gl.tensor) -> gl.tensor:
     return gl.load(planner.step_at(plan, job.plan_line, job.masked, place), place < job.length, 0)
 
 
 @gluon.jit
-def draw(queue, plan):
+def draw(queue: Queue, plan: Plan) -> gl.tensor:
     """Starts to draw a ticket. One is drawn for each job, so the last draw wraps the counter to zero."""
     return gl.inline_asm_elementwise(
         "{ .reg .pred first; mov.u32 $0, %laneid; setp.eq.u32 first, $0, 0;"
@@ -83,7 +84,7 @@ def draw(queue, plan):
 
 
 @gluon.jit
-def draw_near_end(queue, plan, turn, turns, drawn):
+def draw_near_end(queue: Queue, plan: Plan, turn: gl.tensor, turns: gl.tensor, drawn: gl.tensor) -> gl.tensor:
     """Early enough to hide the wait, and late enough that the next job goes to a block that is about to be free."""
     if turn == gl.maximum(turns - _LOOKAHEAD, 0):
         drawn = draw(queue, plan)
@@ -91,17 +92,17 @@ def draw_near_end(queue, plan, turn, turns, drawn):
 
 
 @gluon.jit
-def ticket_of(drawn):
+def ticket_of(drawn: gl.tensor) -> gl.tensor:
     number = gl.inline_asm_elementwise("shfl.sync.idx.b32 $0, $1, 0, 31, -1;", "=r,r", [drawn], gl.int32, False, 1)
     return gl.num_programs(0) + number
 
 
 @gluon.jit
-def stop(jobs, count):
+def stop(jobs: Ring, count: gl.tensor) -> None:
     ring.claim(jobs, count, 0, (0, 0, 0, 0, STOP, 0))
 
 
 @gluon.jit
-def receive(jobs, count):
+def receive(jobs: Ring, count: gl.tensor) -> Job:
     ring.acquire(jobs, count)
     return Job(*ring.read_note(jobs, count, 6))

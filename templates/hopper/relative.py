@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 
 from flexind.templates.entry import Value
+from flexind.templates.mods.triton import BoundMod
 
 BLOCK = tl.constexpr(128)
 BLOCKS_AT_ONCE = tl.constexpr(8)
@@ -37,12 +38,12 @@ class Extent(NamedTuple):
 
 
 @triton.jit
-def offset_of(table, b, h, block):
+def offset_of(table: Table, b: tl.tensor, h: tl.tensor, block: tl.tensor) -> tl.tensor:
     return ((b * table.batch_stride + h * table.head_stride).to(tl.int64) * table.blocks + block) * BLOCK
 
 
 @triton.jit
-def _entries(table, extent):
+def _entries(table: Table, extent: Extent) -> tl.tuple:
     """This program's entries, a query and a key for each, and whether any score lies at their distance."""
     chunks = table.blocks // BLOCKS_AT_ONCE
     pair, first = tl.program_id(0) // chunks, tl.program_id(0) % chunks * BLOCKS_AT_ONCE
@@ -56,7 +57,7 @@ def _entries(table, extent):
 
 
 @triton.jit
-def fill(table, extent, bias):
+def fill(table: Table, extent: Extent, bias: BoundMod) -> None:
     at, b, h, q, kv, _ = _entries(table, extent)
     tl.store(table.biases + at, bias.function(b, h, q, kv, bias.captures)[0])
     if table.trains:
@@ -64,7 +65,7 @@ def fill(table, extent, bias):
 
 
 @triton.jit
-def scatter(table, extent, score_grad):
+def scatter(table: Table, extent: Extent, score_grad: BoundMod) -> None:
     at, b, h, q, kv, live = _entries(table, extent)
     grads = tl.load(table.grads + at)
     score_grad.function(tl.zeros_like(grads), b, h, q, kv, grads, live, score_grad.captures)

@@ -26,7 +26,7 @@ class Ring(NamedTuple):
 
 
 @gluon.jit
-def make(tiles, stages: gl.constexpr, consumers: gl.constexpr):
+def make(tiles: gl.tuple, stages: gl.constexpr, consumers: gl.constexpr) -> Ring:
     full = gl.allocate_shared_memory(gl.int64, [stages, 1], mbarrier.MBarrierLayout())
     empty = gl.allocate_shared_memory(gl.int64, [stages, 1], mbarrier.MBarrierLayout())
     notes = gl.allocate_shared_memory(gl.int32, [stages, _NOTE], gl.SwizzledSharedLayout(1, 1, 1, [0]))
@@ -37,12 +37,12 @@ def make(tiles, stages: gl.constexpr, consumers: gl.constexpr):
 
 
 @gluon.jit
-def slot(ring, count):
+def slot(ring: Ring, count: gl.tensor) -> gl.tensor:
     return (count.to(gl.uint32) % ring.full.shape[0]).to(gl.int32)
 
 
 @gluon.jit
-def held_slot(ring, count, steps):
+def held_slot(ring: Ring, count: gl.tensor, steps: gl.tensor) -> gl.tensor:
     """The slot of a tile that many steps read. `steps` counts them, and only makes the result seem to change.
 
     Hoisted out of a loop, the tile's matrix descriptors would take two registers each. Worse, ptxas 12.8 may share
@@ -52,23 +52,23 @@ def held_slot(ring, count, steps):
 
 
 @gluon.jit
-def _phase(ring, count):
+def _phase(ring: Ring, count: gl.tensor) -> gl.tensor:
     return (count.to(gl.uint32) // ring.full.shape[0] & 1).to(gl.int32)
 
 
 @gluon.jit
-def in_every_thread(size: gl.constexpr):
+def in_every_thread(size: gl.constexpr) -> gl.tensor:
     """0, 1, ... with the whole vector in each thread, so that `field` costs nothing."""
     return gl.arange(0, size, gl.BlockedLayout([size], [32], [gl.num_warps()], [0]))
 
 
 @gluon.jit
-def field(vector, place: gl.constexpr):
+def field(vector: gl.tensor, place: gl.constexpr) -> gl.tensor:
     return gl.sum(gl.where(in_every_thread(vector.shape[0]) == place, vector, 0), 0)
 
 
 @gluon.jit
-def claim(ring, count, nbytes: gl.constexpr, note=None):
+def claim(ring: Ring, count: gl.tensor, nbytes: gl.constexpr, note: gl.tuple = None) -> gl.shared_memory_descriptor:
     """Waits for a free slot. Returns the barrier on which `nbytes` must then arrive."""
     at = slot(ring, count)
     mbarrier.wait(ring.empty.index(at), _phase(ring, count) ^ 1)
@@ -86,28 +86,28 @@ def claim(ring, count, nbytes: gl.constexpr, note=None):
 
 
 @gluon.jit
-def acquire(ring, count, wanted=True):
+def acquire(ring: Ring, count: gl.tensor, wanted: gl.tensor = True) -> gl.tensor:
     mbarrier.wait(ring.full.index(slot(ring, count)), _phase(ring, count), pred=wanted)
     return slot(ring, count)
 
 
 @gluon.jit
-def read_note(ring, count, fields: gl.constexpr):
+def read_note(ring: Ring, count: gl.tensor, fields: gl.constexpr) -> gl.tuple:
     vector = ring.notes.index(slot(ring, count)).load(in_every_thread(_NOTE).type.layout)
-    note = ()
+    note: gl.tuple = ()
     for place in gl.static_range(fields):
         note += (field(vector, place),)
     return note
 
 
 @gluon.jit
-def arrive(ring, count, when):
+def arrive(ring: Ring, count: gl.tensor, when: gl.tensor) -> None:
     """One thread arrives for the warpgroup, so a barrier must lie between the last read of the slot and this."""
     mbarrier.arrive(ring.empty.index(slot(ring, count)), pred=when)
 
 
 @gluon.jit
-def release(ring, count, when):
+def release(ring: Ring, count: gl.tensor, when: gl.tensor) -> None:
     thread_barrier()
     arrive(ring, count, when)
 
@@ -118,14 +118,14 @@ _FIRST_FREE_BARRIER = gl.constexpr(8)
 
 
 @gluon.jit
-def signal(barrier):
+def signal(barrier: gl.tensor) -> None:
     gl.inline_asm_elementwise(
         "bar.arrive $1, 256; mov.b32 $0, 0;", "=r,r,~{memory}", [_FIRST_FREE_BARRIER + barrier], gl.int32, False, 1
     )
 
 
 @gluon.jit
-def await_signal(barrier):
+def await_signal(barrier: gl.tensor) -> None:
     gl.inline_asm_elementwise(
         "bar.sync $1, 256; mov.b32 $0, 0;", "=r,r,~{memory}", [_FIRST_FREE_BARRIER + barrier], gl.int32, False, 1
     )

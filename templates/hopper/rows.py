@@ -9,12 +9,12 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from flexind.templates.entry import Value
+from flexind.templates.entry import Value, View
 from flexind.templates.plan.kernel import list_row
 
 DIRECT = tl.constexpr(-1)
 WIDE_COLUMNS = tl.constexpr(32)
-_LOG2_E = tl.constexpr(1.4426950408889634)
+LOG2_E = tl.constexpr(1.4426950408889634)
 
 
 class Steps(NamedTuple):
@@ -64,18 +64,18 @@ class Shares(NamedTuple):
 
 
 @triton.jit
-def _from_fragments(values, width: tl.constexpr):
+def _from_fragments(values: tl.tensor, width: tl.constexpr) -> tl.tensor:
     """The inverse of `lanes.by_fragment`."""
     return values.reshape([width // 8, 4, 8, 4, 2, 2]).permute((1, 4, 2, 0, 3, 5)).reshape([64, width])
 
 
 @triton.jit
-def _wide_piece(wide, number, piece):
+def _wide_piece(wide: Wide, number: tl.tensor, piece: Piece) -> tl.tensor:
     return wide.base + (number.to(tl.int64) * wide.step_size + piece.offset) + tl.arange(0, 64 * piece.width)
 
 
 @triton.jit
-def _locate(steps):
+def _locate(steps: Steps) -> tl.tuple:
     """The batch entry, head, first row, and the step's number in the buffers that have one entry a step."""
     count = tl.cdiv(steps.length, steps.rows)
     h, step, b = (
@@ -87,37 +87,50 @@ def _locate(steps):
 
 
 @triton.jit
-def _tile(matrix, steps, b, h, first):
+def _tile(matrix: Matrix, steps: Steps, b: tl.tensor, h: tl.tensor, first: tl.tensor) -> tl.tuple:
     rows, columns = first + tl.arange(0, steps.rows)[:, None], tl.arange(0, matrix.padded_dim)[None, :]
     return list_row(matrix.view, b, h, rows) + columns, (rows < steps.length) & (columns < matrix.dim)
 
 
 @triton.jit
-def _load(matrix, steps, b, h, first):
+def _load(matrix: Matrix, steps: Steps, b: tl.tensor, h: tl.tensor, first: tl.tensor) -> tl.tensor:
     pointers, inside = _tile(matrix, steps, b, h, first)
     return tl.load(pointers, inside, 0.0).to(tl.float32)
 
 
 @triton.jit
-def _store(matrix, steps, b, h, first, values):
+def _store(matrix: Matrix, steps: Steps, b: tl.tensor, h: tl.tensor, first: tl.tensor, values: tl.tensor) -> None:
     pointers, inside = _tile(matrix, steps, b, h, first)
     tl.store(pointers, values, inside)
 
 
 @triton.jit
-def prepare(steps, out, grad_out, lse_log2, grad_lse_log2, shares, statistics, wide, grad_query):
+def prepare(
+    steps: Steps,
+    out: Matrix,
+    grad_out: Matrix,
+    lse_log2: View,
+    peaks: View,
+    grad_lse_log2: View,
+    shares: Shares,
+    statistics: tl.tensor,
+    wide: Wide,
+    grad_query: Matrix,
+) -> None:
     """Computes the rows' statistics, and zeroes the buffer in which their dQ is added up."""
     b, h, first, number = _locate(steps)
     rows = first + tl.arange(0, steps.rows)
     delta = tl.sum(_load(out, steps, b, h, first) * _load(grad_out, steps, b, h, first), 1)
     lse = tl.load(list_row(lse_log2, b, h, rows), rows < steps.length, float("-inf"))
     if grad_lse_log2 is not None:
-        delta -= tl.load(list_row(grad_lse_log2, b, h, rows), rows < steps.length, 0.0) * _LOG2_E
+        delta -= tl.load(list_row(grad_lse_log2, b, h, rows), rows < steps.length, 0.0) * LOG2_E
     # A row with no keys gets weights of zero, and may have been sent a gradient of NaN.
     empty = lse == float("-inf")
-    at = statistics + number.to(tl.int64) * 2 * steps.rows + tl.arange(0, steps.rows)
+    at = statistics + number.to(tl.int64) * (2 if peaks is None else 3) * steps.rows + tl.arange(0, steps.rows)
     tl.store(at, tl.where(empty, float("inf"), lse))
     tl.store(at + steps.rows, tl.where(empty, 0.0, delta))
+    if peaks is not None:
+        tl.store(at + 2 * steps.rows, tl.load(list_row(peaks, b, h, rows), rows < steps.length, 0.0))
 
     count = shares.everything if len(shares.counts) == 0 else 0
     for kind in tl.static_range(len(shares.counts)):
@@ -132,7 +145,9 @@ def prepare(steps, out, grad_out, lse_log2, grad_lse_log2, shares, statistics, w
 
 
 @triton.jit
-def _round_piece(steps, piece, values, grad_query, b, h, first):
+def _round_piece(
+    steps: Steps, piece: Piece, values: tl.tensor, grad_query: Matrix, b: tl.tensor, h: tl.tensor, first: tl.tensor
+) -> None:
     rows, columns = first + piece.row + tl.arange(0, 64)[:, None], piece.column + tl.arange(0, piece.width)[None, :]
     inside = (rows < steps.length) & (columns < grad_query.dim)
     rounded = _from_fragments(values.to(grad_query.view.base.dtype.element_ty), piece.width)
@@ -140,10 +155,10 @@ def _round_piece(steps, piece, values, grad_query, b, h, first):
 
 
 @triton.jit
-def round_query_gradient(steps, wide, grad_query, scale):
+def round_query_gradient(steps: Steps, wide: Wide, grad_query: Matrix, scale: tl.constexpr) -> None:
     b, h, first, number = _locate(steps)
     if tl.load(wide.rows + number) != DIRECT:
-        loaded = ()
+        loaded: tl.tuple = ()
         for piece in tl.static_range(len(wide.pieces)):
             loaded += (tl.load(_wide_piece(wide, number, wide.pieces[piece])),)
         for piece in tl.static_range(len(wide.pieces)):
@@ -151,7 +166,7 @@ def round_query_gradient(steps, wide, grad_query, scale):
 
 
 @triton.jit
-def _sum_heads(steps, shares, result, count):
+def _sum_heads(steps: Steps, shares: Matrix, result: Matrix, count: tl.tensor) -> None:
     b, h, first, _ = _locate(steps)
     total = tl.zeros([steps.rows, result.padded_dim], tl.float32)
     for member in range(count):
@@ -160,12 +175,14 @@ def _sum_heads(steps, shares, result, count):
 
 
 @triton.jit
-def sum_groups(steps, key_shares, grad_key, value_shares, grad_value, count):
+def sum_groups(
+    steps: Steps, key_shares: Matrix, grad_key: Matrix, value_shares: Matrix, grad_value: Matrix, count: tl.tensor
+) -> None:
     """Adds up dK and dV where `count` jobs shared a group of heads."""
     _sum_heads(steps, key_shares, grad_key, count)
     _sum_heads(steps, value_shares, grad_value, count)
 
 
 @triton.jit
-def check_fault(flags):
+def check_fault(flags: tl.tensor) -> None:
     assert tl.load(flags + 1) == 0, "flexind: a score_mod indexed outside a captured tensor"

@@ -7,14 +7,16 @@ from triton.experimental.gluon import language as gl
 
 from flexind.templates.entry import Value
 from flexind.templates.hopper import lanes, queue, relative, tiles
+from flexind.templates.hopper.queue import Job
+from flexind.templates.hopper.relative import Table
 from flexind.templates.hopper.tiles import ROWS
 from flexind.templates.plan import kernel as planner
 from flexind.templates.plan import words as bits
-from flexind.templates.plan.words import WORDS_PER_ROW
+from flexind.templates.plan.words import WORDS_PER_ROW, Rule
 
 
 class Scores(NamedTuple):
-    """A score's exponent is `times_factor(values) + offset`, where `modify` gives the values and the offset."""
+    """A score's exponent is `values * factor + offset`, where `modify` gives the values and the offset."""
 
     plan: Value
     rule: Value
@@ -40,7 +42,7 @@ class Place(NamedTuple):
 
 
 @gluon.jit
-def mask_words(scores, job, h, place, consumer: gl.constexpr):
+def mask_words(scores: Scores, job: Job, h: gl.tensor, place: gl.tensor, consumer: gl.constexpr) -> gl.tensor:
     """This consumer's words for the step at `place`."""
     rows, word = lanes.grid(scores.rule.stepped.tile)
     rows += consumer * ROWS
@@ -56,7 +58,7 @@ def mask_words(scores, job, h, place, consumer: gl.constexpr):
 
 
 @gluon.jit
-def _table_entries(base, table, place, fragments):
+def _table_entries(base: gl.tensor, table: Table, place: Place, fragments: gl.tensor) -> gl.tensor:
     eighth, warp, element = lanes.fragment_indices(fragments)
     first = relative.offset_of(table, place.b, place.h, table.origin + (place.column - place.row) // 8)
     # The last term is a constant of each instruction.
@@ -64,7 +66,7 @@ def _table_entries(base, table, place, fragments):
 
 
 @gluon.jit
-def start_products(scores, held, stepped, place):
+def start_products(scores: Scores, held: gl.tuple, stepped: gl.tuple, place: Place) -> gl.tensor:
     bias = None
     if scores.table is not None:
         fragments = lanes.by_fragment(tiles.zeros(stepped[0].shape[0]))
@@ -73,20 +75,20 @@ def start_products(scores, held, stepped, place):
 
 
 @gluon.jit
-def add_to_table(scores, grads, place):
+def add_to_table(scores: Scores, grads: gl.tensor, place: Place) -> None:
     if scores.table is not None and scores.table.trains:
         fragments = lanes.by_fragment(grads)
         gl.atomic_add(_table_entries(scores.table.grads, scores.table, place, fragments), fragments, sem="relaxed")
 
 
 @gluon.jit
-def _query_and_key(rule, rows, columns):
+def _query_and_key(rule: Rule, rows: gl.tensor, columns: gl.tensor) -> gl.tuple:
     rows = gl.minimum(rows, rule.held.length - 1)
     return (columns, rows) if rule.holds_keys else (rows, columns)
 
 
 @gluon.jit
-def indices(rule, place):
+def indices(rule: Rule, place: Place) -> gl.tuple:
     """The query and the key of each score."""
     layout: gl.constexpr = tiles.accumulator_layout(rule.stepped.tile)
     rows = place.row + gl.arange(0, ROWS, gl.SliceLayout(1, layout))[:, None]
@@ -95,7 +97,7 @@ def indices(rule, place):
 
 
 @gluon.jit
-def modify(scores, products, place, words):
+def modify(scores: Scores, products: gl.tensor, place: Place, words: gl.tensor) -> gl.tuple:
     """The values, and the offset of each row and thread."""
     columns: gl.constexpr = products.shape[1]
     rows, word = lanes.grid(columns)
@@ -115,17 +117,7 @@ def modify(scores, products, place, words):
 
 
 @gluon.jit
-def times_factor(scores, values):
-    if scores.unbounded:  # An explicit rounding mode keeps the product out of a fused multiply-add.
-        return gl.inline_asm_elementwise(
-            "mul.rn.f32 $0, $1, $2;", "=f,f,f", [values, scores.factor], gl.float32, True, 1
-        )
-    else:
-        return values * scores.factor
-
-
-@gluon.jit
-def _report(scores, faults, place):
+def _report(scores: Scores, faults: gl.tensor, place: Place) -> None:
     """A later kernel asserts on the flag: a call to the assertion handler would serialise the products here."""
     rows, _ = lanes.grid(faults.shape[1])
     found = gl.max(lanes.by_thread(faults.to(gl.int32)), 2)

@@ -9,22 +9,44 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma, warpgroup_mma_wait
 
 from flexind.templates.hopper import backward_steps, lanes, query_gradient, queue, ring, tiles
-from flexind.templates.hopper.backward_steps import DELTA, LSE, Address, statistic, through_mod, weigh
-from flexind.templates.hopper.scores import Place, mask_words, start_products
+from flexind.templates.hopper.backward_steps import (
+    DELTA,
+    Address,
+    Inputs,
+    Outputs,
+    Rings,
+    statistic,
+    through_mod,
+    weigh,
+)
+from flexind.templates.hopper.config import BackwardConfig
+from flexind.templates.hopper.queue import Job, Queue
+from flexind.templates.hopper.scores import Place, Scores, mask_words, start_products
 from flexind.templates.hopper.tiles import ROWS
+from flexind.templates.mods.triton import BoundMod
 
 
 @gluon.jit
-def _value_step(rings, handed, grad_value, keys, steps, job, number, scores, score_grad, config):
+def _value_step(
+    rings: Rings,
+    handed: gl.shared_memory_descriptor,
+    grad_value: gl.tuple,
+    keys: gl.tensor,
+    steps: gl.tensor,
+    job: Job,
+    number: gl.tensor,
+    scores: Scores,
+    score_grad: BoundMod,
+    config: BackwardConfig,
+) -> gl.tuple:
     words, masked = mask_words(scores, job, job.h, number, 0), number < job.masked
     slot = ring.acquire(rings.step, steps)
     query, grad_out = backward_steps.step_tiles(rings, slot)
     address = Address(*ring.read_note(rings.step, steps, 3))
     place = Place(job.b, address.h, job.line * ROWS, address.step * config.queries)
     started = start_products(scores, tiles.at(rings.key.tiles, ring.held_slot(rings.key, keys, steps)), query, place)
-    lse = statistic(rings, slot, LSE, config)
     products = warpgroup_mma_wait(0, deps=[started])
-    weights = weigh(lse, products, place, words, masked, scores)
+    weights = weigh(rings, slot, products, place, words, masked, scores, config)
     # A mod's gradient is linear in the incoming one, so the weights can go through it before that is known. The step's
     # ring has two slots, so the tile of two steps ago has been read.
     sloped = through_mod(weights, products, place, words, masked, scores, score_grad)
@@ -36,7 +58,15 @@ def _value_step(rings, handed, grad_value, keys, steps, job, number, scores, sco
 
 
 @gluon.jit
-def _value_consumer(outputs, rings, handed, staging, scores, score_grad, config):
+def _value_consumer(
+    outputs: Outputs,
+    rings: Rings,
+    handed: gl.shared_memory_descriptor,
+    staging: gl.shared_memory_descriptor,
+    scores: Scores,
+    score_grad: BoundMod,
+    config: BackwardConfig,
+) -> None:
     keys, steps = 0, 0
     job = queue.receive(rings.key, keys)
     while job.length != queue.STOP:
@@ -52,7 +82,18 @@ def _value_consumer(outputs, rings, handed, staging, scores, score_grad, config)
 
 
 @gluon.jit
-def _key_step(outputs, rings, handed, transposer, grad_key, key, value, keys, steps, config):
+def _key_step(
+    outputs: Outputs,
+    rings: Rings,
+    handed: gl.shared_memory_descriptor,
+    transposer: gl.shared_memory_descriptor,
+    grad_key: gl.tuple,
+    key: gl.tuple,
+    value: gl.tuple,
+    keys: gl.tensor,
+    steps: gl.tensor,
+    config: BackwardConfig,
+) -> gl.tuple:
     slot = ring.acquire(rings.step, steps)
     query, grad_out = backward_steps.step_tiles(rings, slot)
     started = tiles.start_inner_products(value, grad_out)
@@ -80,7 +121,13 @@ def _key_step(outputs, rings, handed, transposer, grad_key, key, value, keys, st
 
 
 @gluon.jit
-def _key_consumer(outputs, rings, handed, staging, config):
+def _key_consumer(
+    outputs: Outputs,
+    rings: Rings,
+    handed: gl.shared_memory_descriptor,
+    staging: gl.shared_memory_descriptor,
+    config: BackwardConfig,
+) -> None:
     keys, values, steps = 0, 0, 0
     job = queue.receive(rings.key, keys)
     while job.length != queue.STOP:
@@ -106,7 +153,9 @@ def _key_consumer(outputs, rings, handed, staging, config):
 
 
 @gluon.jit
-def backward(inputs, outputs, jobs, scores, score_grad, config):
+def backward(
+    inputs: Inputs, outputs: Outputs, jobs: Queue, scores: Scores, score_grad: BoundMod, config: BackwardConfig
+) -> None:
     """Every part is 64 wide, so one tile stages any of them."""
     rings = backward_steps.make_rings(inputs, config, 1)
     handed = gl.allocate_shared_memory(inputs.key[0].dtype, [2, ROWS, ROWS], gl.NVMMASharedLayout(128, 16))

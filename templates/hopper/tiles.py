@@ -15,34 +15,34 @@ ROWS = gl.constexpr(64)
 
 
 @gluon.constexpr_function
-def accumulator_layout(columns):
+def accumulator_layout(columns: int) -> gl.NVMMADistributedLayout:
     return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 16])
 
 
 @gluon.constexpr_function
-def operand_layout(columns):
+def operand_layout(columns: int) -> gl.DotOperandLayout:
     """Of a left operand in registers, for a product with that many columns."""
     return gl.DotOperandLayout(0, accumulator_layout(columns), 2)
 
 
 @gluon.constexpr_function
-def nbytes(descriptor_types):
+def nbytes(descriptor_types: gl.tuple_type) -> int:
     return sum(part.block_type.nbytes for part in descriptor_types.types)
 
 
 @gluon.constexpr_function
-def first_column(descriptor_types, part):
+def first_column(descriptor_types: gl.tuple_type, part: int) -> int:
     return sum(earlier.block_type.shape[3] for earlier in descriptor_types.types[:part])
 
 
 @gluon.constexpr_function
-def width_of(descriptor_or_buffer_type):
+def width_of(descriptor_or_buffer_type: gl.base_type) -> int:
     return getattr(descriptor_or_buffer_type, "block_type", descriptor_or_buffer_type).shape[-1]
 
 
 @gluon.jit
-def allocate(descriptors, slots: gl.constexpr):
-    buffers = ()
+def allocate(descriptors: gl.tuple, slots: gl.constexpr) -> gl.tuple:
+    buffers: gl.tuple = ()
     for part in gl.static_range(len(descriptors)):
         shape = gl.constexpr([slots] + descriptors[part].block_type.shape)  # noqa: RUF005
         buffers += (gl.allocate_shared_memory(descriptors[part].dtype, shape, descriptors[part].layout),)
@@ -50,48 +50,56 @@ def allocate(descriptors, slots: gl.constexpr):
 
 
 @gluon.jit
-def one_buffer(descriptor):
+def one_buffer(descriptor: tma.tensor_descriptor) -> gl.shared_memory_descriptor:
     return gl.allocate_shared_memory(descriptor.dtype, descriptor.block_type.shape, descriptor.layout)
 
 
 @gluon.jit
-def load(descriptors, buffers, slot, barrier, b, h, row):
+def load(
+    descriptors: gl.tuple,
+    buffers: gl.tuple,
+    slot: gl.tensor,
+    barrier: gl.shared_memory_descriptor,
+    b: gl.tensor,
+    h: gl.tensor,
+    row: gl.tensor,
+) -> None:
     for part in gl.static_range(len(descriptors)):
         where = [b, h, row, first_column(descriptors.type, part)]
         tma_load(descriptors[part], where, barrier, buffers[part].index(slot))
 
 
 @gluon.jit
-def at(buffers, slot):
-    tile = ()
+def at(buffers: gl.tuple, slot: gl.tensor) -> gl.tuple:
+    tile: gl.tuple = ()
     for part in gl.static_range(len(buffers)):
         tile += (buffers[part].index(slot).reshape([buffers[part].shape[3], buffers[part].shape[4]]),)
     return tile
 
 
 @gluon.jit
-def rows_of(tile, consumer: gl.constexpr):
-    rows = ()
+def rows_of(tile: gl.tuple, consumer: gl.constexpr) -> gl.tuple:
+    rows: gl.tuple = ()
     for part in gl.static_range(len(tile)):
         rows += (tile[part].slice(consumer * ROWS, ROWS),)
     return rows
 
 
 @gluon.jit
-def zeros(columns: gl.constexpr):
+def zeros(columns: gl.constexpr) -> gl.tensor:
     return gl.zeros([ROWS, columns], gl.float32, accumulator_layout(columns))
 
 
 @gluon.jit
-def zeros_like(descriptors):
-    tile = ()
+def zeros_like(descriptors: gl.tuple) -> gl.tuple:
+    tile: gl.tuple = ()
     for part in gl.static_range(len(descriptors)):
         tile += (zeros(width_of(descriptors[part].type)),)
     return tile
 
 
 @gluon.jit
-def start_inner_products(left, right, bias=None):
+def start_inner_products(left: gl.tuple, right: gl.tuple, bias: gl.tensor = None) -> gl.tensor:
     """Starts left @ right.T + bias, as one group of the tensor cores' work for each part."""
     products = zeros(right[0].shape[0]) if bias is None else bias
     for part in gl.static_range(len(left)):
@@ -102,9 +110,9 @@ def start_inner_products(left, right, bias=None):
 
 
 @gluon.jit
-def start_adding(totals, weights, tile, use_totals):
+def start_adding(totals: gl.tuple, weights: gl.tensor, tile: gl.tuple, use_totals: gl.tensor) -> gl.tuple:
     """Starts totals + weights @ tile, as one group for each part."""
-    started = ()
+    started: gl.tuple = ()
     for part in gl.static_range(len(tile)):
         operand = gl.convert_layout(weights, operand_layout(tile[part].shape[1]), assert_trivial=True)
         started += (warpgroup_mma(operand, tile[part], totals[part], use_acc=use_totals, is_async=True),)
@@ -112,15 +120,15 @@ def start_adding(totals, weights, tile, use_totals):
 
 
 @gluon.jit
-def finish(started, later: gl.constexpr):
+def finish(started: gl.tuple, later: gl.constexpr) -> gl.tuple:
     """Waits for a tile, with `later` groups started after it."""
     finished = warpgroup_mma_wait(later, deps=started)
     return (finished,) if len(started) == 1 else finished
 
 
 @gluon.jit
-def times_rows(tile, factors):
-    scaled = ()
+def times_rows(tile: gl.tuple, factors: gl.tensor) -> gl.tuple:
+    scaled: gl.tuple = ()
     for part in gl.static_range(len(tile)):
         column = gl.convert_layout(factors, gl.SliceLayout(1, tile[part].type.layout), assert_trivial=True)
         scaled += (tile[part] * column[:, None],)
@@ -128,7 +136,16 @@ def times_rows(tile, factors):
 
 
 @gluon.jit
-def store_part(descriptors, part: gl.constexpr, buffer, values, b, h, row, pending: gl.constexpr):
+def store_part(
+    descriptors: gl.tuple,
+    part: gl.constexpr,
+    buffer: gl.shared_memory_descriptor,
+    values: gl.tensor,
+    b: gl.tensor,
+    h: gl.tensor,
+    row: gl.tensor,
+    pending: gl.constexpr,
+) -> None:
     """Writes the buffer once all but the last `pending` stores have left theirs."""
     tma.store_wait(pending)
     buffer.reshape(values.shape).store(values.to(buffer.dtype))
@@ -137,7 +154,7 @@ def store_part(descriptors, part: gl.constexpr, buffer, values, b, h, row, pendi
 
 
 @gluon.jit
-def store(descriptors, buffers, tile, b, h, row):
+def store(descriptors: gl.tuple, buffers: gl.tuple, tile: gl.tuple, b: gl.tensor, h: gl.tensor, row: gl.tensor) -> None:
     """Parts take the buffers in turn."""
     for part in gl.static_range(len(tile)):
         store_part(descriptors, part, buffers[part % len(buffers)], tile[part], b, h, row, len(buffers) - 1)

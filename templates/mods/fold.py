@@ -13,6 +13,7 @@ import torch
 
 from flexind.templates.mods.build import Term, argument, constant, rewrite, substitute
 from flexind.templates.mods.program import Mod, Node, Scatter, in_order
+from flexind.templates.problem import Problem
 
 LOG2_E = math.log2(math.e)
 _SCORE = argument("score", torch.float32)
@@ -35,7 +36,7 @@ class Exponent:
     """The values may be as large as a mask's -1e30. Fusing their product into a subtraction would then overflow."""
 
 
-def exponent(mod: Mod | None, scale: float, along: str, *, tabulate: bool = False) -> Exponent:
+def exponent(mod: Mod | None, scale: float, along: str, *, tabulate: bool = False, linear: bool = True) -> Exponent:
     """`along` names the index that varies along a row of the kernel's tile."""
     scaled = on_products(mod or Mod(_SCORE.node), scale)
     inner, factor = _split_factor(Term(scaled.result))
@@ -44,13 +45,24 @@ def exponent(mod: Mod | None, scale: float, along: str, *, tabulate: bool = Fals
         if bias == _ZERO:
             return Exponent(weight * LOG2_E)
         slope = _slope(bias, along)
-        if slope is not None and slope.constant != 0:
+        if linear and slope is not None and slope.constant != 0:
             return Exponent(weight * LOG2_E, linear=((bias * LOG2_E).node, (slope * (1 / weight)).node))
         if tabulate and slope is None and is_relative([bias.node]):
             return Exponent(weight * LOG2_E, relative=(bias * (1 / weight)).node, unbounded=True)
     if inner.node.op == "tanh" and factor > 0:
         return Exponent(factor * LOG2_E, replace(scaled, result=inner.node))
     return Exponent(LOG2_E, scaled, unbounded=True)
+
+
+def may_be_huge(problem: Problem) -> bool:
+    """Whether a whole row may be pushed to something like -1e9, as masks that are written as biases do to padding."""
+    mod = None if problem.centred else problem.score_mod
+    floats = (node for node in in_order(mod.roots if mod else ()) if node.dtype.is_floating_point)
+    return any(
+        (node.op == "constant" and 1e3 <= abs(node.value) < math.inf)
+        or (node.op == "load" and node.depends_on & {"q", "kv"})
+        for node in floats
+    )
 
 
 def on_products(mod: Mod, scale: float) -> Mod:

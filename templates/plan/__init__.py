@@ -59,7 +59,7 @@ def varies(problem: Problem, index: str, *, holds_keys: bool) -> bool:
 def plan(problem: Problem, tiling: Tiling) -> Planned:
     """The stepped tile must divide the BlockMask's block."""
     sparsity, holds_keys = problem.sparsity, tiling.holds_keys
-    sides = [(problem.q_len, sparsity and sparsity.q_block), (problem.kv_len, sparsity and sparsity.kv_block)]
+    sides = list(zip((problem.q_len, problem.kv_len), problem.blocks, strict=True))
     (held_length, held_block), (stepped_length, stepped_block) = sides[::-1] if holds_keys else sides
     held = _side(problem, held_length, tiling.held, held_block)
     stepped = _side(problem, stepped_length, tiling.stepped, stepped_block)
@@ -97,8 +97,17 @@ def plan(problem: Problem, tiling: Tiling) -> Planned:
         "flags": Pointer(flags, writes=True),
         "padded_rows": padded_rows,
     }
-    options = {"num_warps": 16, "num_stages": 1, "debug": True, "sanitize_overflow": False}
-    launch = triton_launch("plan", plan_line, arguments, (all_lines,), shared=True, **options)
+    launch = triton_launch(
+        "plan",
+        plan_line,
+        arguments,
+        (all_lines,),
+        shared=True,
+        num_warps=8,
+        num_stages=1,
+        debug=True,
+        sanitize_overflow=False,
+    )
     tensors = tuple(tensor for tensor in (records, steps, words, states, flags) if tensor is not None)
     return Planned(launch, tensors, *records_for(writes=False), flags, lines)
 

@@ -5,9 +5,10 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from flexind.templates.entry import Value
+from flexind.templates.entry import Value, View
+from flexind.templates.mods.triton import BoundMod
 from flexind.templates.plan import words as bits
-from flexind.templates.plan.words import FULL, PARTIAL, UNLISTED, WORDS_PER_ROW
+from flexind.templates.plan.words import FULL, PARTIAL, UNLISTED, WORDS_PER_ROW, Rule
 
 RECORD = tl.constexpr(4)
 _CHUNK = tl.constexpr(512)
@@ -38,36 +39,38 @@ class List(NamedTuple):
 
 
 @triton.jit
-def first_line(plan, b, h):
+def first_line(plan: Plan, b: tl.tensor, h: tl.tensor) -> tl.tensor:
     return (b * plan.batch_stride + h * plan.head_stride) * plan.lines
 
 
 @triton.jit
-def step_at(plan, plan_line, masked, place):
+def step_at(plan: Plan, plan_line: tl.tensor, masked: tl.tensor, place: tl.tensor) -> tl.tensor:
     """Where the step at `place` in a line's order is stored."""
     offset = tl.where(place < masked, place, plan.line_steps + place - masked)
     return plan.steps + plan_line.to(tl.int64) * 2 * plan.line_steps + offset
 
 
 @triton.jit
-def words_at(plan, rule, plan_line, place):
+def words_at(plan: Plan, rule: Rule, plan_line: tl.tensor, place: tl.tensor) -> tl.tensor:
     return plan.words + (plan_line.to(tl.int64) * plan.capacity + place) * (rule.held.tile * WORDS_PER_ROW)
 
 
 @triton.jit
-def list_row(view, b, h, block):
+def list_row(view: View, b: tl.tensor, h: tl.tensor, block: tl.tensor) -> tl.tensor:
     head = view.base + b.to(tl.int64) * view.strides[0] + h.to(tl.int64) * view.strides[1]
     return head + block.to(tl.int64) * view.strides[2]
 
 
 @triton.jit
-def _spanned_block(rule, line, span):
+def _spanned_block(rule: Rule, line: tl.tensor, span: tl.tensor) -> tl.tensor:
     last = (tl.minimum(rule.held.length - line * rule.held.tile, rule.held.tile) + line * rule.held.tile) - 1
     return tl.minimum(line * rule.held.tile // rule.held.block + span, last // rule.held.block)
 
 
 @triton.jit
-def _spread_lists(rule, lists, b, h, plan_line, line):
+def _spread_lists(
+    rule: Rule, lists: tl.tuple, b: tl.tensor, h: tl.tensor, plan_line: tl.tensor, line: tl.tensor
+) -> None:
     """Turns the lists, which may be in any order, into one state a block."""
     blocks = (rule.stepped.length - 1) // rule.stepped.block + 1
     for span in range(rule.spans):
@@ -93,7 +96,16 @@ def _spread_lists(rule, lists, b, h, plan_line, line):
 
 
 @triton.jit
-def _classify(rule, bounds, b, h, plan_line, line, step, present):
+def _classify(
+    rule: Rule,
+    bounds: BoundMod,
+    b: tl.tensor,
+    h: tl.tensor,
+    plan_line: tl.tensor,
+    line: tl.tensor,
+    step: tl.tensor,
+    present: tl.tensor,
+) -> tl.tuple:
     """Which steps may hold a score that counts, and which surely hold nothing else."""
     first, held_first = step * rule.stepped.tile, line * rule.held.tile
     last = first + tl.minimum(rule.stepped.tile, rule.stepped.length - first) - 1
@@ -119,14 +131,14 @@ def _classify(rule, bounds, b, h, plan_line, line, step, present):
 
 
 @triton.jit
-def _append(steps, count, step, chosen):
+def _append(steps: tl.tensor, count: tl.tensor, step: tl.tensor, chosen: tl.tensor) -> tl.tensor:
     places = tl.cumsum(chosen.to(tl.int32), 0)
     tl.store(steps + count + places - 1, step, chosen)
     return count + tl.sum(chosen.to(tl.int32))
 
 
 @triton.jit
-def _weight(rule, lists, b, h, line, present):
+def _weight(rule: Rule, lists: tl.tuple, b: tl.tensor, h: tl.tensor, line: tl.tensor, present: tl.tensor) -> tl.tensor:
     """Coarse, so that like lines stay beside their neighbours, with whom they share what they load."""
     block = line * rule.held.tile // rule.held.block
     count = tl.load(list_row(lists[0].counts, b, h, block), present, 0)
@@ -136,7 +148,7 @@ def _weight(rule, lists, b, h, line, present):
 
 
 @triton.jit
-def _rank(plan, rule, lists, b, h, line):
+def _rank(plan: Plan, rule: Rule, lists: tl.tuple, b: tl.tensor, h: tl.tensor, line: tl.tensor) -> tl.tensor:
     """Heavy lines first. Ties go as in a causal mask, whose last queries and first keys are the heaviest."""
     if len(lists) == 0:
         rank = line if rule.holds_keys else plan.lines - 1 - line
@@ -152,7 +164,15 @@ def _rank(plan, rule, lists, b, h, line):
 
 
 @triton.jit
-def plan_line(plan, rule, bounds, lists, heads, flags, padded_rows: tl.constexpr):
+def plan_line(
+    plan: Plan,
+    rule: Rule,
+    bounds: BoundMod,
+    lists: tl.tuple,
+    heads: tl.tensor,
+    flags: tl.tensor,
+    padded_rows: tl.constexpr,
+) -> None:
     at = tl.program_id(0)
     line, h, b = at % plan.lines, at // plan.lines % heads, at // plan.lines // heads
     if at == 0:

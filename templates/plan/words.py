@@ -39,20 +39,31 @@ class Rule(NamedTuple):
 
 
 @triton.jit
-def states_of(rule, plan_line, span):
+def states_of(rule: Rule, plan_line: tl.tensor, span: tl.tensor) -> tl.tensor:
     blocks = (rule.stepped.length - 1) // rule.stepped.block + 1
     return rule.states + (plan_line.to(tl.int64) * rule.spans + span) * blocks
 
 
 @triton.jit
-def column_of(bit):
+def column_of(bit: tl.tensor) -> tl.tensor:
     """The column of a bit of word 0."""
     return bit // 2 * 8 + bit % 2
 
 
 @triton.jit
-def _with_bit(words, faults, rule, b, h, rows, columns, bit):
-    columns = tl.minimum(columns + column_of(bit), rule.stepped.length - 1)
+def _with_bit(
+    words: tl.tensor,
+    faults: tl.tensor,
+    rule: Rule,
+    b: tl.tensor,
+    h: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    bit: tl.tensor,
+) -> tl.tuple:
+    columns += column_of(bit)
+    if rule.stepped.ragged:
+        columns = tl.minimum(columns, rule.stepped.length - 1)
     if rule.holds_keys:
         keep, fault = rule.mask.function(b, h, columns, rows, rule.mask.captures)
     else:
@@ -61,7 +72,17 @@ def _with_bit(words, faults, rule, b, h, rows, columns, bit):
 
 
 @triton.jit
-def evaluate(rule, b, h, plan_line, line, step, rows, word, unrolled: tl.constexpr):
+def evaluate(
+    rule: Rule,
+    b: tl.tensor,
+    h: tl.tensor,
+    plan_line: tl.tensor,
+    line: tl.tensor,
+    step: tl.tensor,
+    rows: tl.tensor,
+    word: tl.tensor,
+    unrolled: tl.constexpr,
+) -> tl.tuple:
     """The words of a tile, and where the mask_mod met a bad index. `rows` is a column and `word` a row of a grid.
 
     Columns past the end are masked, as are keys past the end. Queries past the end repeat the last one.
