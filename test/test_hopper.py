@@ -78,6 +78,10 @@ def window(b, h, q, kv):
     return (kv <= q - 140 * b) & (q - kv < 300 + 100 * h)
 
 
+def neighbourhood(b, h, q, kv):
+    return (abs(q // 128 - kv // 128) <= 2) & (abs(q % 128 - kv % 128) <= 6)
+
+
 @on_hopper
 @pytest.mark.parametrize("dims", [(64, 64), (128, 128)], ids=str)
 def test_odd_lengths(dims):
@@ -112,7 +116,7 @@ def test_more_masked_tiles_than_the_plan_stores():
 
 @on_hopper
 def test_three_consumers_and_a_shared_group():
-    call = raw_call(1000, 1100, lambda b, h, q, kv: q + 50 >= kv, dims=(64, 64), heads=(1, 1))
+    call = raw_call(1000, 1100, neighbourhood, dims=(64, 64), heads=(1, 1))
     run_both(call, forward_config(call.problem, consumers=3))
     call = raw_call(1000, 1100, dims=(64, 64), heads=(6, 1))
     for heads in (2, 6):

@@ -41,6 +41,7 @@ INTEGER_OPERATIONS = {
     **{f"// {n}": lambda x, y, n=n: x // n for n in (1, 3, 8, -3, -8)},
     **{f"% {n}": lambda x, y, n=n: x % n for n in (1, 3, 8, -3, -8)},
     **{name: lambda x, y, name=name: getattr(torch, name)(x) for name in ("abs", "neg", "sign", "bitwise_not", "exp2")},
+    "maximum of a negation": lambda x, y: torch.maximum(torch.maximum(x.int(), -y.int()), (x ^ y).int()),
     "operators": lambda x, y: (x << 2) ^ (y >> 1) | (x & 5),
     "div trunc": lambda x, y: torch.div(x, y, rounding_mode="trunc"),
     "pow": lambda x, y: x ** (y.abs() % 5) + 2 ** (y % 7) + x**2,

@@ -18,7 +18,7 @@ from flexind.templates.problem import Unsupported
 from flexind.templates.tensor import Sizes, Tensor
 
 _LIBRARY = "flexind.templates.mods.triton_library"
-_HELPERS = ("hardware_tanh", "scatter_add", "scatter_max", "tanh")
+_HELPERS = ("hardware_tanh", "maximum_of_sums", "minimum_of_sums", "scatter_add", "scatter_max", "tanh")
 _SIGNATURES = {
     "score": ("score_mod", ("score", *INDICES)),
     "mask": ("mask_mod", INDICES),
@@ -98,6 +98,11 @@ def _type(dtype: torch.dtype) -> str:
     return "tl." + _TYPES.get(dtype, str(dtype).removeprefix("torch."))
 
 
+def _may_negate(node: Node) -> bool:
+    """Whether LLVM may compute the value by a negation."""
+    return node.op in ("add", "sub", "mul", "where", "cast")
+
+
 def _literal(value: bool | int | float) -> str:
     return repr(value) if math.isfinite(value) else f'float("{value}")'
 
@@ -169,6 +174,8 @@ class _Printer:
             return f"{'hardware_tanh' if hardware else 'tanh'}({operands[0]})"
         if node.op in ("minimum", "maximum") and node.dtype.is_floating_point:
             operands.append("propagate_nan=tl.PropagateNan.ALL")
+        elif node.op in ("minimum", "maximum") and node.dtype == torch.int32 and any(map(_may_negate, node.args)):
+            return f"{node.op}_of_sums({', '.join(operands)})"
         return f"tl.{node.op}({', '.join(operands)})"
 
     def infix(self, node: Node) -> str:

@@ -19,6 +19,22 @@ def hardware_tanh(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _in_unsigned_order(x: tl.tensor) -> tl.tensor:
+    """ptxas 12.8 fuses max(max(a, -b), c) into one instruction and drops the minus. It cannot see one through this."""
+    return (x ^ -(2**31)).to(tl.uint32, bitcast=True)
+
+
+@triton.jit
+def minimum_of_sums(x: tl.tensor, y: tl.tensor) -> tl.tensor:
+    return tl.minimum(_in_unsigned_order(x), _in_unsigned_order(y)).to(tl.int32, bitcast=True) ^ -(2**31)
+
+
+@triton.jit
+def maximum_of_sums(x: tl.tensor, y: tl.tensor) -> tl.tensor:
+    return tl.maximum(_in_unsigned_order(x), _in_unsigned_order(y)).to(tl.int32, bitcast=True) ^ -(2**31)
+
+
+@triton.jit
 def scatter_add(pointer: tl.tensor, value: tl.tensor, live: tl.tensor) -> None:
     """Sums on chip along the axes of the tile that the address does not vary over."""
     total = tl.where(live, value, 0).to(pointer.dtype.element_ty)
