@@ -88,3 +88,15 @@ def test_new_sizes_compile_nothing(template, q_len):
         mask = create_block_mask(mask_mod, batch, None, q_len or length, length, TRITON.device, 64)
         with torch.compiler.set_stance("fail_on_recompile" if call else "default"):
             check_attention(attend(*inputs, block_mask=mask), *inputs, block_mask=mask)
+
+
+def test_relative_bias_in_bf16():
+    """With 16-bit inputs the scale is folded into the mod and its gradient."""
+    table = TRITON.randn(2, 140, requires_grad=True)
+
+    def score_mod(score, b, h, q, kv):
+        return score + table[h, q - kv + 70]
+
+    inputs = TRITON.qkv(70, dtype=torch.bfloat16, requires_grad=True)
+    out = TRITON.compile(flex_attention)(*inputs, score_mod)
+    check_attention(out, *inputs, score_mod=score_mod, captures=[table])
