@@ -18,7 +18,7 @@ from flexind.templates.select import is_hopper
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _LARGEST_HEAD_DIM = 512
 # Head dims up to which our kernels beat PyTorch's on sm_90.
-_WIDEST_TUNED = {torch.bfloat16: 256, torch.float16: 256, torch.float32: 128}
+_WIDEST_TUNED = {torch.bfloat16: 256, torch.float16: 256, torch.float32: 64}
 _WORTH_PLANNING = 4 * 10**9
 
 FEW_QUERIES = 64
