@@ -61,6 +61,14 @@ def test_compiled_once_for_all_lengths(target):
             assert_same(compiled(flexind.create_block_mask, *arguments), build(create_block_mask, *arguments))
 
 
+def test_bounds_of_a_negated_load():
+    def build(create, times):
+        return create(lambda b, h, q, kv: -times[q] <= times[kv], None, None, 600, 600, times.device)
+
+    times = (torch.arange(-300, 300) + torch.randint(-40, 40, (600,))).to(TRITON.device, torch.int32)
+    assert_same(TRITON.compile(build)(flexind.create_block_mask, times), build(create_block_mask, times))
+
+
 def test_an_index_out_of_range_is_an_error():
     def build(ids):
         return flexind.create_block_mask(lambda b, h, q, kv: ids[q] == ids[kv], None, None, 300, 300, "cpu")

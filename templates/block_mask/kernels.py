@@ -8,6 +8,7 @@ import triton.language as tl
 from flexind.templates.block_mask import request
 from flexind.templates.entry import Value
 from flexind.templates.mods.triton import BoundMod
+from flexind.templates.mods.triton_library import in_unsigned_order
 
 _UNDECIDED, _FULL = tl.constexpr(request.UNDECIDED), tl.constexpr(request.FULL)
 _EMPTY, _PARTIAL = tl.constexpr(request.EMPTY), tl.constexpr(request.PARTIAL)
@@ -41,7 +42,13 @@ def _extreme(summary: Summary, b: tl.tensor, h: tl.tensor, block: tl.tensor, sta
     positions = _positions(summary.axis, block, start)
     values, _ = summary.term.function(b, h, 0, positions, summary.term.captures)
     values, _ = tl.broadcast(values, positions)
-    return tl.max(values, 0) if summary.greatest else tl.min(values, 0)
+    flipped: tl.constexpr = values.dtype == tl.int32
+    if flipped:
+        values = in_unsigned_order(values)
+    extreme = tl.max(values, 0) if summary.greatest else tl.min(values, 0)
+    if flipped:
+        extreme = in_unsigned_order(extreme.to(tl.int32, bitcast=True)).to(tl.int32, bitcast=True)
+    return extreme
 
 
 @triton.jit

@@ -19,19 +19,19 @@ def hardware_tanh(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _in_unsigned_order(x: tl.tensor) -> tl.tensor:
+def in_unsigned_order(x: tl.tensor) -> tl.tensor:
     """ptxas 12.8 fuses max(max(a, -b), c) into one instruction and drops the minus. It cannot see one through this."""
     return (x ^ -(2**31)).to(tl.uint32, bitcast=True)
 
 
 @triton.jit
 def minimum_of_sums(x: tl.tensor, y: tl.tensor) -> tl.tensor:
-    return tl.minimum(_in_unsigned_order(x), _in_unsigned_order(y)).to(tl.int32, bitcast=True) ^ -(2**31)
+    return tl.minimum(in_unsigned_order(x), in_unsigned_order(y)).to(tl.int32, bitcast=True) ^ -(2**31)
 
 
 @triton.jit
 def maximum_of_sums(x: tl.tensor, y: tl.tensor) -> tl.tensor:
-    return tl.maximum(_in_unsigned_order(x), _in_unsigned_order(y)).to(tl.int32, bitcast=True) ^ -(2**31)
+    return tl.maximum(in_unsigned_order(x), in_unsigned_order(y)).to(tl.int32, bitcast=True) ^ -(2**31)
 
 
 @triton.jit
