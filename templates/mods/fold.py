@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from flexind.templates.mods.build import Term, argument, constant, rewrite, substitute
-from flexind.templates.mods.program import Mod, Node, Scatter, in_order
+from flexind.templates.mods.program import Mod, Node, in_order
 from flexind.templates.problem import Problem
 
 LOG2_E = math.log2(math.e)
@@ -70,7 +70,7 @@ def on_products(mod: Mod, scale: float) -> Mod:
     roots = substitute(mod.roots, {_SCORE.node: (_SCORE * float(scale)).node})
     merged = rewrite(roots, _merge_factors)
     new = {old: merged[root] for old, root in zip(mod.roots, roots, strict=True)}
-    scatters = tuple(Scatter(s.target, tuple(new[index] for index in s.indices), new[s.value]) for s in mod.scatters)
+    scatters = tuple(replace(s, indices=tuple(new[i] for i in s.indices), value=new[s.value]) for s in mod.scatters)
     return Mod(new[mod.result], mod.fault and new[mod.fault], scatters)
 
 
