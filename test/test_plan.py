@@ -10,6 +10,7 @@ from flexind.fallbacks import BoundRecipe
 from flexind.lowerings.device import describe_device
 from flexind.templates.launch import Recipe
 from flexind.templates.plan import Tiling, plan
+from flexind.templates.plan.estimate import Line
 
 Q_LEN, KV_LEN = 300, 333
 
@@ -58,19 +59,20 @@ def decode(tensors, tiling, plan_line, masked, count):
 
 
 @pytest.mark.parametrize(
-    ("make_mask", "tiling"),
+    ("make_mask", "tiling", "undecided"),
     [
-        (from_mod, Tiling(128, 128, holds_keys=False)),
-        (from_mod, Tiling(128, 64, holds_keys=True)),
-        (lambda: from_mod((32, 64)), Tiling(192, 64, holds_keys=False)),
-        (hand_built, Tiling(192, 128, holds_keys=False)),
-        (hand_built, Tiling(128, 128, holds_keys=True)),
+        (from_mod, Tiling(128, 128, holds_keys=False), 2),
+        (from_mod, Tiling(128, 64, holds_keys=True), 9),
+        (lambda: from_mod((32, 64)), Tiling(192, 64, holds_keys=False), 2),
+        (hand_built, Tiling(192, 128, holds_keys=False), 2),
+        (hand_built, Tiling(128, 128, holds_keys=True), 9),
     ],
 )
-def test_a_plan_holds_exactly_the_mask(make_mask, tiling):
+def test_a_plan_holds_exactly_the_mask(make_mask, tiling, undecided, monkeypatch):
     mask = make_mask()
     query, key, value = TRITON.qkv(Q_LEN, KV_LEN)
     call = RawCall(describe_device(query.device), query, key, value, mask.to(query.device))
+    monkeypatch.setattr("flexind.templates.plan.middle_line", lambda _: Line(0, undecided))
     planned = plan(call.problem, tiling)
     run = BoundRecipe(Recipe("plan", tiling, (planned.launch,), planned.scratch), call.tensors)
     run()

@@ -18,7 +18,8 @@ from flexind.templates.launch import Launch, Pointer, Scalar
 from flexind.templates.mods.ranges import Domain
 from flexind.templates.mods.rectangles import rectangle_tests
 from flexind.templates.mods.triton import BoundMod, bind, bind_nodes
-from flexind.templates.plan.kernel import RECORD, List, Plan, plan_line
+from flexind.templates.plan.estimate import middle_line
+from flexind.templates.plan.kernel import RECORD, Batch, List, Plan, plan_line
 from flexind.templates.plan.words import WORDS_PER_ROW, Rule, Side
 from flexind.templates.problem import Problem
 from flexind.templates.tensor import Size, Tensor, ceil_div
@@ -88,14 +89,17 @@ def plan(problem: Problem, tiling: Tiling) -> Planned:
         planned = Plan(*(Pointer(tensor, writes) for tensor in (records, steps, words)), *map(Scalar, numbers))
         return planned, Rule(held, stepped, holds_keys, mask, states and Pointer(states, writes), spans)
 
-    padded_rows = 1 << (held.tile - 1).bit_length()
+    # A line's steps are evaluated one after another, so several at once pay where there may be many.
+    batch = Batch(
+        1 << (held.tile - 1).bit_length(), 4 if held.tile <= 128 and middle_line(problem).undecided > 4 else 1
+    )
     arguments = {
         **dict(zip(("plan", "rule"), records_for(writes=True), strict=True)),
         "bounds": _bounds(problem),
         "lists": _lists(problem, holds_keys),
         "heads": Scalar(heads),
         "flags": Pointer(flags, writes=True),
-        "padded_rows": padded_rows,
+        "batch": batch,
     }
     launch = triton_launch(
         "plan",
@@ -103,7 +107,7 @@ def plan(problem: Problem, tiling: Tiling) -> Planned:
         arguments,
         (all_lines,),
         shared=True,
-        num_warps=8,
+        num_warps=8 if batch.steps == 1 else 16,
         num_stages=1,
         debug=True,
         sanitize_overflow=False,

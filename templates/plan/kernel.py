@@ -13,6 +13,7 @@ from flexind.templates.plan.words import FULL, PARTIAL, UNLISTED, WORDS_PER_ROW,
 RECORD = tl.constexpr(4)
 _CHUNK = tl.constexpr(512)
 _STEPS_PER_RANK = tl.constexpr(8)
+_KEPT, _DROPPED = tl.constexpr(1), tl.constexpr(2)
 
 
 class Plan(NamedTuple):
@@ -36,6 +37,13 @@ class List(NamedTuple):
     counts: Value
     indices: Value
     entries: Value
+
+
+class Batch(NamedTuple):
+    """What a program evaluates at once. Both are powers of two."""
+
+    rows: Value
+    steps: Value
 
 
 @triton.jit
@@ -138,6 +146,43 @@ def _append(steps: tl.tensor, count: tl.tensor, step: tl.tensor, chosen: tl.tens
 
 
 @triton.jit
+def _decide(
+    plan: Plan,
+    rule: Rule,
+    batch: Batch,
+    b: tl.tensor,
+    h: tl.tensor,
+    at: tl.tensor,
+    line: tl.tensor,
+    start: tl.tensor,
+    undecided: tl.tensor,
+    masked: tl.tensor,
+    full: tl.tensor,
+) -> tl.tuple:
+    """Evaluates some undecided steps. Those that turn out masked close ranks in their list, and full ones move."""
+    masked_steps, full_steps = step_at(plan, at, 1, 0), step_at(plan, at, 0, 0)
+    offsets, columns = tl.arange(0, batch.rows)[:, None], tl.arange(0, batch.steps * WORDS_PER_ROW)
+    word, place = columns % WORDS_PER_ROW, start + columns // WORDS_PER_ROW
+    step = tl.load(masked_steps + tl.minimum(place, undecided - 1))
+    rows = line * rule.held.tile + tl.minimum(offsets, rule.held.tile - 1)
+    words, faults = bits.evaluate(rule, b, h, at, line, step[None, :], rows, word[None, :], True)
+    assert ~faults, "flexind: a mask_mod indexed outside a captured tensor"
+
+    all_bits: tl.constexpr = -1 if rule.stepped.tile == 128 else 0xFFFF
+    # The reduction is also the barrier between every thread's load of `step` and the stores below.
+    found = tl.reduce_or((words != 0).to(tl.int32) * _KEPT + (words != all_bits).to(tl.int32) * _DROPPED, 0)
+    by_step = tl.reduce_or(found.reshape([batch.steps, WORDS_PER_ROW]), 1)
+    found = tl.broadcast_to(by_step[:, None], [batch.steps, WORDS_PER_ROW]).reshape(columns.shape)
+    found = tl.where(place < undecided, found, _DROPPED)
+    is_masked = found == _KEPT + _DROPPED
+    slot = masked + tl.cumsum((is_masked & (word == 0)).to(tl.int32), 0) - 1
+    stored = (offsets < rule.held.tile) & (is_masked & (slot < plan.capacity))[None, :]
+    tl.store((words_at(plan, rule, at, slot) + word)[None, :] + offsets * WORDS_PER_ROW, words, stored)
+    masked = _append(masked_steps, masked, step, is_masked & (word == 0))
+    return masked, _append(full_steps, full, step, (found == _KEPT) & (word == 0))
+
+
+@triton.jit
 def _weight(rule: Rule, lists: tl.tuple, b: tl.tensor, h: tl.tensor, line: tl.tensor, present: tl.tensor) -> tl.tensor:
     """Coarse, so that like lines stay beside their neighbours, with whom they share what they load."""
     block = line * rule.held.tile // rule.held.block
@@ -171,7 +216,7 @@ def plan_line(
     lists: tl.tuple,
     heads: tl.tensor,
     flags: tl.tensor,
-    padded_rows: tl.constexpr,
+    batch: Batch,
 ) -> None:
     at = tl.program_id(0)
     line, h, b = at % plan.lines, at // plan.lines % heads, at // plan.lines // heads
@@ -193,24 +238,9 @@ def plan_line(
         full = _append(full_steps, full, steps, every)
     tl.debug_barrier()
 
-    offsets, word = tl.arange(0, padded_rows)[:, None], tl.arange(0, WORDS_PER_ROW)[None, :]
-    rows = line * rule.held.tile + tl.minimum(offsets, rule.held.tile - 1)
-    all_bits: tl.constexpr = -1 if rule.stepped.tile == 128 else 0xFFFF
     masked = 0
-    for place in range(undecided):
-        step = tl.load(masked_steps + place)
-        words, faults = bits.evaluate(rule, b, h, at, line, step, rows, word, True)
-        assert ~faults, "flexind: a mask_mod indexed outside a captured tensor"
-        # The reduction is also the barrier between every thread's load of `step` and the store below.
-        found = tl.reduce_or(tl.reduce_or((words != 0).to(tl.int32) + 2 * (words != all_bits).to(tl.int32), 1), 0)
-        if found == 1:
-            tl.store(full_steps + full, step)
-            full += 1
-        elif found == 3:
-            tl.store(masked_steps + masked, step)
-            stored = (offsets < rule.held.tile) & (masked < plan.capacity)
-            tl.store(words_at(plan, rule, at, masked) + offsets * WORDS_PER_ROW + word, words, stored)
-            masked += 1
+    for start in range(0, undecided, batch.steps):
+        masked, full = _decide(plan, rule, batch, b, h, at, line, start, undecided, masked, full)
     tl.debug_barrier()
 
     # An empty line names the step past the end, whose tiles load as zeros.
