@@ -17,7 +17,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from flexind.lowerings import attention, mods
 from flexind.lowerings.attention import Inputs, Saved
 from flexind.lowerings.block_lists import sparsity_of
-from flexind.lowerings.nodes import positional
+from flexind.lowerings.nodes import positional, splice
 from flexind.lowerings.operands import Operands, dim_order
 from flexind.lowerings.options import Options
 from flexind.templates.mods.ranges import Domain
@@ -112,6 +112,26 @@ def _sparsity(operands: Operands, problem: Problem, block_mask: tuple, *, backwa
         return None
     by_key = None if block_mask[6] is None else block_mask[6:10]
     return sparsity_of(operands, problem, (q_block, kv_block), block_mask[2:6], by_key, backward=backward)
+
+
+def fill_trivial_lists(graph: fx.Graph) -> None:
+    """With no mask, torch builds one-block lists in several kernels, and saves them. Constants are not saved."""
+    operators = (torch.ops.higher_order.flex_attention, 4), (torch.ops.higher_order.flex_attention_backward, 9)
+    for operator, place in operators:
+        for node in graph.find_nodes(op="call_function", target=operator):
+            block_mask = list(positional(node)[place])
+            if block_mask[-3:-1] != [NO_MASK_BLOCK] * 2:
+                continue
+            for counts in (2, 6):
+                if block_mask[counts] is not None:
+                    block_mask[counts : counts + 2] = splice(node, _one_block, *block_mask[counts : counts + 2])
+            node.update_arg(place, tuple(block_mask))
+    graph.eliminate_dead_code()
+
+
+def _one_block(counts: torch.Tensor, indices: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    lists = (counts, 1), (indices, 0)
+    return tuple(torch.full(like.shape, value, dtype=like.dtype, device=like.device) for like, value in lists)
 
 
 def _decomposed(mod: ir.Subgraph) -> fx.GraphModule:

@@ -58,6 +58,11 @@ class AttentionPass(CustomGraphPass):
         return repr((_source_hash(), self.options, keys)) if all(keys) else None
 
 
+def _rewrite_joint(graph: torch.fx.Graph, options: Options) -> None:
+    flex.fill_trivial_lists(graph)
+    sdpa_nodes.rewrite(graph, options)
+
+
 def _point_at_lowerings(graph: torch.fx.Graph, options: Options) -> None:
     block_mask.name_captures(graph)
     package.check_inputs(graph, {_FLEX[0], torch.ops.flexind.sdpa.default, *sdpa_nodes.FORWARDS})
@@ -68,7 +73,7 @@ def _point_at_lowerings(graph: torch.fx.Graph, options: Options) -> None:
 
 HOOKS: dict[str, Callable[[torch.fx.Graph, Options], None]] = {
     "joint_custom_pre_pass": lambda graph, _: compat.hide_tensor_divisors(graph),
-    "joint_custom_post_pass": sdpa_nodes.rewrite,
+    "joint_custom_post_pass": _rewrite_joint,
     "post_grad_custom_post_pass": _point_at_lowerings,
 }
 
