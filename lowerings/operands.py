@@ -49,7 +49,7 @@ class Operands:
         if self.device.vendor is not Vendor.NVIDIA or not self._gains_from_copy(tensor):
             return tensor
         copy = ir.ExternKernel.copy_input(node)
-        ir.as_storage_and_layout(copy, freeze=True, want_contiguous=True)
+        ir.as_storage_and_layout(copy, freeze=True, exact_strides=ir.FlexibleLayout.contiguous_strides(copy.get_size()))
         return self.bind(name, copy)
 
     def allocate(

@@ -12,7 +12,7 @@ from typing import Any, Literal, NamedTuple
 import sympy
 import torch
 
-from flexind.templates.launch import Descriptor, Kernel, Launch, Parameter, Pointer, Scalar
+from flexind.templates.launch import Kernel, Launch, Parameter, Pointer, Scalar
 from flexind.templates.tensor import Size, Sizes, Tensor
 
 Value = Any
@@ -82,7 +82,9 @@ class _Printer:
             self.functions[tree.name] = tree.source
             return tree.name
         if hasattr(tree, "_fields"):
-            fields = (self.print(value, name if isinstance(tree, View) else key) for key, value in tree._asdict().items())
+            fields = (
+                self.print(value, name if isinstance(tree, View) else key) for key, value in tree._asdict().items()
+            )
             return f"{self.imported(type(tree))}({', '.join(fields)})"
         if isinstance(tree, tuple):
             return f"({''.join(self.print(item, name) + ', ' for item in tree)})"
