@@ -94,10 +94,21 @@ def launcher(signature: Signature) -> Callable[..., None]:
     return call
 
 
+def _wide(value: int) -> Any:
+    """Triton's interpreter ignores a parameter's annotation, so offsets from a small stride would wrap at 2**31."""
+    import triton
+
+    if not triton.knobs.runtime.interpret:
+        return value
+    from triton.runtime.interpreter import TensorHandle, np, tl
+
+    return tl.tensor(TensorHandle(np.array([value], np.int64), tl.int64), tl.int64)
+
+
 def _take(slot: Slot, values: Iterator[Any]) -> Any:
     value = next(values)
     if slot.kind == "scalar":
-        return value
+        return _wide(value) if slot.dtype == torch.int64 else value
     tensor = value if value.dtype == slot.dtype else value.view(slot.dtype)
     if slot.kind == "pointer":
         return tensor

@@ -103,9 +103,9 @@ def _check(call: _Call, options: Options) -> None:
     if isinstance(call.arguments["scale"], fx.Node):
         raise Unsupported("its scale is computed from sizes")
     query, key, value = map(traced, call.inputs)
-    mask = plain_mask(call.given_mask, call.node)
-    candidate = choice.Candidate(query, key, value, mask and traced(mask), call.trains, call.arguments["dropout_p"])
-    choice.check(candidate, options)
+    source = plain_mask(call.given_mask, call.node)
+    mask = None if source is None else traced(source)
+    choice.check(choice.Candidate(query, key, value, mask, call.trains, call.arguments["dropout_p"]), options)
 
 
 def _rewrite_forward(call: _Call, forwards: dict[fx.Node, _Saved]) -> None:
