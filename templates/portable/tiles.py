@@ -166,6 +166,10 @@ def inner_products(
 def add_weighted(total: tl.tuple, weights: tl.tensor, matrix: Matrix, tile: tl.tuple, scoring: tl.tuple) -> tl.tuple:
     """total + weights @ tile"""
     operand = weights.to(dtype_named(matrix.operand))
+    if operand.dtype == tl.float64:
+        # Triton lays out an operand for the narrowest load that it stems from, such as a mask's, and its fp64 product
+        # cannot take that. It does not look past a reduction.
+        operand = tl.sum(operand[:, :, None], 2)
     result = ()
     for part in tl.static_range(len(total)):
         rows = part_of(matrix, tile, part)
