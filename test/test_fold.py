@@ -47,3 +47,20 @@ def test_a_folded_mod_gives_the_same_exponent(expected, score_mod):
         values = values + slope * (grid["kv"] - 5)
     exact = eager(score_mod, [table], products * SCALE) * fold.LOG2_E
     torch.testing.assert_close(folded.factor * values + bias, exact, atol=1e-4, rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("expected", "score_mod"),
+    [
+        (True, lambda s, b, h, q, kv, table: torch.where(q > kv, s, -1e9)),
+        (True, lambda s, b, h, q, kv, table: torch.where(q > kv, s, table[0, 0])),
+        (True, lambda s, b, h, q, kv, table: s + (q < kv) * table[h, 0]),
+        (True, lambda s, b, h, q, kv, table: s - (q < kv) * 1000000000),
+        (True, lambda s, b, h, q, kv, table: s + table[h, kv]),
+        (False, lambda s, b, h, q, kv, table: torch.where(q - kv < 4096, s, s / 2)),
+        (False, lambda s, b, h, q, kv, table: s + table[h, 0] * (kv - q)),
+        (False, lambda s, b, h, q, kv, table: table[h, 0] * torch.tanh(s / table[h, 0])),
+    ],
+)
+def test_fill_values_are_told_from_slopes(expected, score_mod):
+    assert fold.has_fill_value(translate("score", score_mod, [torch.randn(SHAPE[1], 32)])) == expected

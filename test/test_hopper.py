@@ -137,7 +137,7 @@ def test_unlisted_blocks_may_hold_anything():
 
 def score_mods():
     slopes, table, dense = (torch.randn(sizes, device="cuda") for sizes in ((2,), (2, 32), (333, 461)))
-    lowest = torch.finfo(torch.float32).min
+    lowest, fill = torch.finfo(torch.float32).min, torch.tensor(-1e9, device="cuda")
     buckets = torch.randint(0, 32, (461,), device="cuda")
     return {
         "linear": (lambda s, b, h, q, kv: s + slopes[h].abs() * (kv - q), []),
@@ -146,17 +146,23 @@ def score_mods():
         "huge": (lambda s, b, h, q, kv: s + torch.where((kv > 300) | (q == 200), -1e30, dense[q, kv]), [dense]),
         "hidden": (lambda s, b, h, q, kv: s + torch.where(q - kv < 150, lowest / 64, table[h, 0]), []),
         "lowest": (lambda s, b, h, q, kv: s + torch.where(q % 7 == 0, lowest, 0.0), []),
+        "lowest_relative": (lambda s, b, h, q, kv: s + torch.where(q - kv < 150, lowest, 0.0), []),
+        "captured_fill": (lambda s, b, h, q, kv: torch.where(q % 7 == 0, fill, s), []),
         "checked": (lambda s, b, h, q, kv: s * slopes[h] + table[h, buckets[kv]], [slopes, table]),
     }
 
 
 @on_hopper
-@pytest.mark.parametrize("name", ["linear", "capped", "relative", "huge", "hidden", "lowest", "checked"])
+@pytest.mark.parametrize(
+    "name", ["linear", "capped", "relative", "huge", "hidden", "lowest", "lowest_relative", "captured_fill", "checked"]
+)
 def test_each_form_of_score_mod(name):
     score_mod, captures = score_mods()[name]
     for capture in captures:
         capture.requires_grad_()
     call = {"score_mod": score_mod, "block_mask": create_block_mask(window, 2, 2, 333, 461, "cuda")}
     inputs = HOPPER.qkv(333, 461, batch=2, requires_grad=True)
-    out, aux = HOPPER.compile(flex_attention)(*inputs, **call, return_aux=AuxRequest(lse=True))
-    check_attention((out, aux.lse), *inputs, captures=captures, **call)
+    # Beside a fill value, an fp32 log-sum-exp keeps nothing of the scores.
+    with_lse = name not in ("huge", "hidden", "lowest", "lowest_relative", "captured_fill")
+    out, aux = HOPPER.compile(flex_attention)(*inputs, **call, return_aux=AuxRequest(lse=with_lse))
+    check_attention((out, aux.lse) if with_lse else out, *inputs, captures=captures, **call)

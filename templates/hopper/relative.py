@@ -68,4 +68,4 @@ def fill(table: Table, extent: Extent, bias: BoundMod) -> None:
 def scatter(table: Table, extent: Extent, score_grad: BoundMod) -> None:
     at, b, h, q, kv, live = _entries(table, extent)
     grads = tl.load(table.grads + at)
-    score_grad.function(tl.zeros_like(grads), b, h, q, kv, grads, live, score_grad.captures)
+    score_grad.function(tl.zeros_like(grads), b, h, q, kv, grads, live & (grads != 0), score_grad.captures)

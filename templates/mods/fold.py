@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from flexind.templates.mods.build import Term, argument, constant, rewrite, substitute
+from flexind.templates.mods.build import Term, argument, clamp, constant, rewrite, substitute, where
 from flexind.templates.mods.program import Mod, Node, in_order
 from flexind.templates.problem import Problem
 
@@ -48,7 +48,7 @@ def exponent(mod: Mod | None, scale: float, along: str, *, tabulate: bool = Fals
         if linear and slope is not None and slope.constant != 0:
             return Exponent(weight * LOG2_E, linear=((bias * LOG2_E).node, (slope * (1 / weight)).node))
         if tabulate and slope is None and is_relative([bias.node]):
-            return Exponent(weight * LOG2_E, relative=(bias * (1 / weight)).node, unbounded=True)
+            return Exponent(weight * LOG2_E, relative=_saturating_product(bias, 1 / weight).node, unbounded=True)
     if inner.node.op == "tanh" and factor > 0:
         return Exponent(factor * LOG2_E, replace(scaled, result=inner.node))
     return Exponent(LOG2_E, scaled, unbounded=True)
@@ -56,13 +56,42 @@ def exponent(mod: Mod | None, scale: float, along: str, *, tabulate: bool = Fals
 
 def may_be_huge(problem: Problem) -> bool:
     """Whether a whole row may be pushed to something like -1e9, as masks that are written as biases do to padding."""
-    mod = None if problem.centred else problem.score_mod
-    floats = (node for node in in_order(mod.roots if mod else ()) if node.dtype.is_floating_point)
-    return any(
-        (node.op == "constant" and 1e3 <= abs(node.value) < math.inf)
-        or (node.op == "load" and node.depends_on & {"q", "kv"})
-        for node in floats
-    )
+    return not problem.centred and problem.score_mod is not None and has_fill_value(problem.score_mod)
+
+
+def has_fill_value(mod: Mod) -> bool:
+    """Whether a large or unknown number reaches the result, other than as a small factor of a score or a distance."""
+    fills: dict[Node, bool] = {}
+    for node in in_order([mod.result]):
+        is_float = node.dtype.is_floating_point
+        if node.op == "constant":
+            fills[node] = 1e3 <= abs(node.value) < math.inf
+        elif node.op in ("load", "size"):
+            fills[node] = is_float
+        elif node.dtype == torch.bool or (node.op in ("mul", "div") and any(map(_is_graded, node.args))):
+            fills[node] = False
+        else:
+            fills[node] = any(fills[arg] for arg in node.args)
+        if (
+            is_float
+            and fills[node]
+            and (node.op == "constant" or (node.op == "load" and node.depends_on & {"q", "kv"}))
+        ):
+            return True
+    return fills[mod.result]
+
+
+def _is_graded(node: Node) -> bool:
+    """A score or a distance, as opposed to a mask's zero or one."""
+    if "score" in node.depends_on:
+        return True
+    return bool(node.depends_on & {"q", "kv"}) and all(part.dtype != torch.bool for part in in_order([node]))
+
+
+def _saturating_product(term: Term, factor: float) -> Term:
+    """The lowest float hides a score, but unlike -inf it leaves a row of such scores its even weights."""
+    largest = torch.finfo(torch.float32).max
+    return where(abs(term) < math.inf, clamp(term * factor, -largest, largest), term)
 
 
 def on_products(mod: Mod, scale: float) -> Mod:
