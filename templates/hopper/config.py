@@ -100,7 +100,7 @@ def _fits_three(problem: Problem) -> bool:
 def _fills_three(problem: Problem) -> bool:
     hint = problem.sizes.hint
     jobs = hint(problem.batch) * hint(problem.heads) * hint(problem.q_len) // (3 * ROWS)
-    return hint(problem.q_len) >= 2048 and jobs >= 4 * problem.device.multiprocessors
+    return not problem.batch_invariant and hint(problem.q_len) >= 2048 and jobs >= 4 * problem.device.multiprocessors
 
 
 def forward_alternatives(problem: Problem) -> Iterator[ForwardConfig]:

@@ -21,7 +21,7 @@ from flexind.templates.mods.triton import BoundMod, bind, bind_nodes
 from flexind.templates.plan.estimate import middle_line
 from flexind.templates.plan.kernel import RECORD, Batch, List, Plan, plan_line
 from flexind.templates.plan.words import WORDS_PER_ROW, Rule, Side
-from flexind.templates.problem import Problem
+from flexind.templates.problem import Problem, Unsupported
 from flexind.templates.tensor import Size, Tensor, ceil_div
 from flexind.templates.triton_compat import mend_interpreter
 
@@ -29,6 +29,8 @@ mend_interpreter()
 
 _LEAST_CAPACITY = 16
 _BIT_BYTES_PER_QUERY_HEAD = 128
+_STEP_BYTES = 256 * 2**20
+"""Lists of steps grow with the square of the length. They may take this, or as much as the inputs take."""
 
 
 @dataclass(frozen=True)
@@ -79,6 +81,9 @@ def plan(problem: Problem, tiling: Tiling) -> Planned:
         return Tensor.contiguous(f"plan_{name}", dtype, (all_lines, *sizes))
 
     records, steps = scratch("records", RECORD.value), scratch("steps", 2, line_steps)
+    inputs = sum(tensor.numel * tensor.dtype.itemsize for tensor in (problem.query, problem.key, problem.value))
+    if 4 * problem.sizes.hint(steps.numel) > max(_STEP_BYTES, problem.sizes.hint(inputs)):
+        raise Unsupported("at these lengths, the plan would take more memory than the inputs")
     words = scratch("words", capacity, held.tile, WORDS_PER_ROW.value)
     states = scratch("states", spans, ceil_div(stepped_length, stepped.block), dtype=torch.int8) if sparsity else None
     flags = Tensor.contiguous("plan_flags", torch.int32, (8,))
