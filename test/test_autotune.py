@@ -19,9 +19,9 @@ def timed(monkeypatch, tmp_path):
     """Runs each recipe once, and reports each as faster than the one before, so that the default loses."""
     recipes = []
 
-    def benchmark(bound, device):
-        bound()
-        recipes.append(bound)
+    def benchmark(fn, **options):
+        fn()
+        recipes.append(fn)
         return 1 / len(recipes)
 
     monkeypatch.setattr(tuner.benchmarker, "benchmark", benchmark)
