@@ -57,7 +57,7 @@ def test_a_folded_mod_gives_the_same_exponent(expected, score_mod):
         (True, lambda s, b, h, q, kv, table: s + (q < kv) * table[h, 0]),
         (True, lambda s, b, h, q, kv, table: s - (q < kv) * 1000000000),
         (True, lambda s, b, h, q, kv, table: s + table[h, kv]),
-        (False, lambda s, b, h, q, kv, table: torch.where(q - kv < 4096, s, s / 2)),
+        (False, lambda s, b, h, q, kv, table: torch.where(q * 4096 > kv, s, s / 2)),
         (False, lambda s, b, h, q, kv, table: s + table[h, 0] * (kv - q)),
         (False, lambda s, b, h, q, kv, table: table[h, 0] * torch.tanh(s / table[h, 0])),
     ],
