@@ -54,6 +54,11 @@ def exporting_views() -> AbstractContextManager[None]:
     return torch._dynamo.config.patch({} if torch.__version__ >= "2.16" else {"fake_tensor_cache_enabled": False})
 
 
+def branching_operators() -> tuple[Any, ...]:
+    """Those that pass their last argument to one of several subgraphs. 2.11 has no switch."""
+    return tuple(filter(None, (getattr(torch.ops.higher_order, name, None) for name in ("cond", "switch"))))
+
+
 def varlen_out_operators() -> tuple[Any, ...]:
     """The operator behind varlen_attn_out, which 2.11 lacks."""
     operator = getattr(torch.ops.torch_attn, "_varlen_attn_out", None)

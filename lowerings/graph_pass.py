@@ -20,7 +20,7 @@ from torch._inductor.virtualized import V
 
 import flexind
 from flexind import fallbacks, lowerings, templates
-from flexind.lowerings import block_mask, compat, flex, package, report, sdpa, sdpa_nodes, varlen
+from flexind.lowerings import block_mask, branches, compat, flex, package, report, sdpa, sdpa_nodes, varlen
 from flexind.lowerings.nodes import by_name, retarget
 from flexind.lowerings.options import Options
 from flexind.templates.problem import Unsupported
@@ -65,6 +65,7 @@ def _rewrite_joint(graph: torch.fx.Graph, options: Options) -> None:
 
 def _point_at_lowerings(graph: torch.fx.Graph, options: Options) -> None:
     block_mask.name_captures(graph)
+    branches.pin_operands(graph)
     package.check_inputs(graph, {_FLEX[0], torch.ops.flexind.sdpa.default, *sdpa_nodes.FORWARDS})
     for node in list(graph.nodes):
         if node.op == "call_function" and node.target in LOWERINGS:
