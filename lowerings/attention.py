@@ -83,8 +83,9 @@ def describe(operands: Operands, inputs: Inputs, scale: Size | float | None) -> 
 
 
 def _check_agree(operands: Operands, query: Tensor, key: Tensor, value: Tensor) -> None:
-    """The checks that kernels rely on and flex_attention's front end leaves out."""
+    """The checks that kernels rely on and some front end leaves out."""
     pairs = [("head count", "key", key.sizes[1], "value", value.sizes[1])]
+    pairs += [("head dim", "query", query.sizes[3], "key", key.sizes[3])]
     pairs += [("length", "key", key.sizes[2], "value", value.sizes[2])]
     pairs += [("batch size", "query", query.sizes[0], t.name, t.sizes[0]) for t in (key, value) if t.sizes[0] != 1]
     for what, one, size, other, other_size in pairs:

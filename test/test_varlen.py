@@ -89,3 +89,10 @@ def test_cache_slots_and_a_given_output(target):
     layout = [offsets([length] * 3, target.device) for length in (2, 200)]
     used = torch.tensor([5, 200, 77], dtype=torch.int32, device=target.device)
     check_function(target.compile(attend), reference, *inputs, *layout, used)
+
+
+def test_a_key_of_another_head_dim_is_refused(native):
+    q, k, v = (native.randn(9, 2, size) for size in (16, 8, 16))
+    cu_seq = offsets([4, 5], native.device)
+    with pytest.raises(Exception, match="the query has a head dim of 16, but the key has a head dim of 8"):
+        native.compile(varlen_attn)(q, k, v, cu_seq, cu_seq, 5, 5)
