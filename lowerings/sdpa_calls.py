@@ -61,10 +61,11 @@ def _write_through_copy(node: fx.Node, _: Options) -> None:
 
 def _redirect(node: fx.Node, options: Options) -> None:
     given = by_name(_SDPA.default, node.args, node.kwargs)
-    inputs = [given[name].meta.get("example_value") for name in ("query", "key", "value")]
+    sources = (given[name] for name in ("query", "key", "value", "attn_mask"))
+    inputs = [source.meta.get("example_value") for source in sources if source is not None]
     if any(t is not None and (t.is_nested or torch._C._functorch.is_functorch_wrapped_tensor(t)) for t in inputs):
         reason = Unsupported("its tensors are nested, or under a torch.func transform")
-        report.declined(report.Site.at(_SDPA, node.meta, *inputs), reason, options)
+        report.declined(report.Site.at(_SDPA, node.meta, *inputs[:3]), reason, options)
         return
     retarget(node, torch.ops.flexind.dispatch_sdpa.default, options.strict, options.sdpa)
 
@@ -156,6 +157,8 @@ def _attend(
         query = query.expand(
             *query.shape[:-3], *torch.broadcast_shapes(*(t.shape[-3:-2] for t in (query, key, value))), -1, -1
         )
+    if mask is not None and _enlarges(mask, (*batch, *query.shape[-3:-1], key.shape[-2])[-rank:]):
+        raise Unsupported("its mask is larger than its scores")
     if not guard_or_false(key.shape[-3] == value.shape[-3]):
         key, value = (t.repeat_interleave(query.shape[-3] // t.shape[-3], dim=-3) for t in (key, value))
 
@@ -166,3 +169,11 @@ def _attend(
         mask = folded(mask)
     out = sdpa(folded(query), folded(key), folded(value), mask, causal, scale, [0, 1, 2, 3])[0]
     return out.view((*batch, *out.shape[1:])[-rank:])
+
+
+def _enlarges(mask: Tensor, scores: tuple[int, ...]) -> bool:
+    """Eager SDPA refuses such a mask. Traced, it broadcasts the scores to it."""
+    pairs = zip(reversed(mask.shape), reversed(scores), strict=False)
+    return mask.dim() > len(scores) or any(
+        guard_or_false(size == 1) and guard_or_false(own != 1) for own, size in pairs
+    )

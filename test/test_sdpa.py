@@ -202,3 +202,13 @@ def test_a_call_that_no_template_takes_is_still_right():
 
     inputs = (*CPU.qkv(20, heads=4, kv_heads=2, requires_grad=True), CPU.randn(4, 1, 20, requires_grad=True))
     check(CPU, attend, *inputs, strict=False, template="hopper")
+
+
+def test_a_mask_under_a_transform_or_larger_than_the_scores_is_left_to_pytorch():
+    def grad_of_bias(q, k, v, bias):
+        return torch.func.grad(lambda bias: sdpa(q, k, v, bias).sum())(bias)
+
+    with pytest.raises(Exception, match=r"under a torch\.func transform"):
+        CPU.compile(grad_of_bias)(*CPU.qkv(9), CPU.randn(9, 9))
+    with pytest.raises(Exception, match="its mask is larger than its scores"):
+        CPU.compile(sdpa)(*CPU.qkv(9), CPU.randn(3, 2, 9, 9))
