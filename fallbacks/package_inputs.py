@@ -19,6 +19,8 @@ from flexind.fallbacks import symbols
 
 _HEADER = Path(__file__).with_suffix(".h")
 
+_Ranges = Mapping[sympy.Symbol, ValueRanges]
+
 
 def check_package_inputs(device: torch.device, not_zero: Sequence[sympy.Expr] = ()) -> None:
     """Under AOTInductor, makes the graph being lowered refuse inputs that it was not compiled for."""
@@ -37,6 +39,10 @@ class _Prologue(ir.ExternKernel):
     def has_side_effects(self) -> bool:
         return True
 
+    def decide_layout(self) -> None:
+        """Called as lowering ends. Afterwards Inductor narrows ranges only to tune, as when it picks a way to sum."""
+        self.ranges = dict(V.graph.sizevars.shape_env.var_to_range)
+
     def codegen(self, wrapper: Any) -> None:
         if _HEADER.name in wrapper.src_to_kernel:
             return
@@ -46,10 +52,10 @@ class _Prologue(ir.ExternKernel):
         layouts = [buffer.get_layout() for buffer in inputs.values()]
         extents = [sympy.sympify(extent) for layout in layouts for extent in (*layout.size, *layout.stride)]
         symbols.require_bound(wrapper, "the package", extents)
-        wrapper.lines.insert(0, symbols.LateLines(lambda: _lines(wrapper, inputs)))
+        wrapper.lines.insert(0, symbols.LateLines(lambda: _lines(wrapper, inputs, self.ranges)))
 
 
-def _lines(wrapper: Any, inputs: Mapping[int, ir.InputBuffer]) -> Iterator[str]:
+def _lines(wrapper: Any, inputs: Mapping[int, ir.InputBuffer], ranges: _Ranges) -> Iterator[str]:
     for number, buffer in inputs.items():
         rank, dtype, device = len(buffer.get_size()), buffer.get_dtype(), buffer.get_device_or_error().type
         kind = f"{rank}, {wrapper.codegen_dtype(dtype)}, aoti_torch_device_type_{device}()"
@@ -63,7 +69,8 @@ def _lines(wrapper: Any, inputs: Mapping[int, ir.InputBuffer]) -> Iterator[str]:
         guard = get_device_op_overrides(wrapper.device).cpp_aoti_stream_guard()
         yield f"{guard} flexind_stream_guard(stream, this->device_idx_);"
     for number, buffer in inputs.items():
-        if dimensions := ", ".join(map(_dimension, buffer.get_size(), buffer.get_stride())):
+        axes = zip(buffer.get_size(), buffer.get_stride(), strict=True)
+        if dimensions := ", ".join(_dimension(ranges, *extents) for extents in axes):
             written = str(buffer.get_name() in V.graph.mutated_inputs).lower()
             yield f"flexind_inputs::conform({number}, {buffer.get_name()}, {{{dimensions}}}, {written});"
     sizes = (size for node in V.graph.operations if isinstance(node, _Prologue) for size in node.not_zero)
@@ -72,9 +79,8 @@ def _lines(wrapper: Any, inputs: Mapping[int, ir.InputBuffer]) -> Iterator[str]:
             yield f"flexind_inputs::check_not_zero({cexpr(size)});"
 
 
-def _dimension(*extents: sympy.Expr) -> str:
+def _dimension(known: _Ranges, *extents: sympy.Expr) -> str:
     size, stride = (V.graph.sizevars.simplify(sympy.sympify(extent)) for extent in extents)
-    known = V.graph.sizevars.shape_env.var_to_range
     # Export compiles for sizes from 2 up, and promises that 0 and 1 behave alike.
     ranges = {s: ValueRanges(0, known[s].upper) if known[s].lower <= 2 else known[s] for s in size.free_symbols}
     bounds = bound_sympy(size, ranges)

@@ -1,4 +1,7 @@
-"""Torch functions from varlen_attn's offsets to each query's range of keys, and from those to block lists."""
+"""Torch functions from varlen_attn's offsets to each query's range of keys, and from those to block lists.
+
+They are lowered without guards, where torch 2.11 cannot take a slice with an open end, not even `:`.
+"""
 
 from __future__ import annotations
 
@@ -18,10 +21,10 @@ def packed_rows(offsets: Tensor, tokens: int) -> tuple[Tensor, Tensor]:
 
 def padded_rows(offsets: Tensor, longest: int) -> tuple[Tensor, Tensor]:
     """The same with a row for each sequence. The rest of its last block repeats its last query, so blocks stay full."""
-    lengths = (offsets[1:] - offsets[:-1])[:, None]
+    lengths = offsets.diff()[..., None]
     slot = torch.arange(longest, device=offsets.device, dtype=offsets.dtype)
     position = torch.where(slot // Q_BLOCK * Q_BLOCK < lengths, torch.minimum(slot, lengths - 1), -1)
-    return torch.arange(lengths.shape[0], device=offsets.device)[:, None].expand_as(position), position
+    return torch.arange(lengths.shape[0], device=offsets.device)[..., None].expand_as(position), position
 
 
 def key_ranges(
@@ -39,8 +42,8 @@ def block_lists(start: Tensor, stop: Tensor, kv_block: int, width: int) -> tuple
     """Counts and indices of the partial blocks, then of the full ones, for (batch, queries) ranges."""
     queries = start.shape[1]
     lines = torch.arange((queries + Q_BLOCK - 1) // Q_BLOCK, device=start.device)
-    rows = (lines[:, None] * Q_BLOCK + torch.arange(Q_BLOCK, device=start.device)).clamp(max=queries - 1)
-    start, stop = start[:, None, rows], stop[:, None, rows]
+    rows = (lines[..., None] * Q_BLOCK + torch.arange(Q_BLOCK, device=start.device)).clamp(max=queries - 1)
+    start, stop = start[..., rows].unsqueeze(1), stop[..., rows].unsqueeze(1)
     end = (torch.where(stop > start, stop, 0).amax(-1) + kv_block - 1) // kv_block
     first = torch.minimum(torch.where(stop > start, start, torch.iinfo(start.dtype).max).amin(-1) // kv_block, end)
     first_full = (start.amax(-1) + kv_block - 1) // kv_block
@@ -60,5 +63,5 @@ def to_pages(indices: Tensor, table: Tensor) -> Tensor:
 def block_of_page(table: Tensor, kv_lengths: Tensor, page_size: int, pages: int) -> Tensor:
     """The inverse of the table. Only a sequence's own pages are written, so the time does not grow with the pool."""
     block = torch.arange(table.shape[1], device=table.device, dtype=torch.int32).expand(table.shape)
-    page = torch.where(block * page_size < kv_lengths[:, None], table, pages)
+    page = torch.where(block * page_size < kv_lengths[..., None], table, pages)
     return block.new_empty((table.shape[0], pages + 1)).scatter_(1, page.long(), block)

@@ -17,7 +17,9 @@ import torch
 from torch import Tensor
 from torch._inductor import ir, lowering
 from torch._inductor.virtualized import V
+from torch.fx.experimental import _config as tracing_config
 
+from flexind import fallbacks
 from flexind.lowerings import attention, choice, key_ranges
 from flexind.lowerings.attention import Inputs, Saved
 from flexind.lowerings.block_lists import sparsity_of
@@ -68,6 +70,8 @@ def forward(options: Options, arguments: dict[str, Any]) -> tuple:
     if attention.is_empty(operands, inputs):
         out, lse_log2, _ = attention.empty_forward(operands, inputs)
     else:
+        extents = [inputs.query.get_size()[2], inputs.key.get_size()[2], call.cu_seq_q.get_size()[0] - 1]
+        fallbacks.check_package_inputs(operands.torch_device, not_zero=extents)
         if padded:
             inputs = dataclasses.replace(inputs, query=inline(_pad, call.query, call.cu_seq_q, call.max_q))
         problem = _describe(operands, call, inputs, padded=padded, backward=False)
@@ -153,10 +157,12 @@ def _describe(operands: Operands, call: _Call, inputs: Inputs, *, padded: bool, 
     sizes = (problem.q_len, problem.kv_len, left, 0 if call.is_causal else right)
     nodes = named_arguments(V.graph.current_node)
     layout = functools.partial(_layout, padded, block)
-    start, stop, blocks, *lists = once(
-        ("varlen", padded, block, *sizes, *map(nodes.get, _LAYOUT_ARGUMENTS)),
-        lambda: inline(layout, *(getattr(call, name) for name in _LAYOUT_ARGUMENTS), *sizes),
-    )
+    # Torch would otherwise ask whether there is just one block or sequence, and bind a package to the example's answer.
+    with tracing_config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
+        start, stop, blocks, *lists = once(
+            ("varlen", padded, block, *sizes, *map(nodes.get, _LAYOUT_ARGUMENTS)),
+            lambda: inline(layout, *(getattr(call, name) for name in _LAYOUT_ARGUMENTS), *sizes),
+        )
     row, key = (argument("b"), argument("q")), argument("kv")
     if paged:
         key = load(operands.bind("block_of_page", blocks), (row[0], key // block)) * block + key % block
@@ -183,8 +189,8 @@ def _layout(
     """Each query's range of keys, the table's inverse, and the four block lists. Pages need no `kv_offsets`."""
     sequence, position = (key_ranges.padded_rows if padded else key_ranges.packed_rows)(q_offsets, q_len)
     if kv_lengths is None:
-        kv_lengths = kv_offsets[1:] - kv_offsets[:-1]
-    start, stop = key_ranges.key_ranges(sequence, position, q_offsets[1:] - q_offsets[:-1], kv_lengths, *window)
+        kv_lengths = kv_offsets.diff()
+    start, stop = key_ranges.key_ranges(sequence, position, q_offsets.diff(), kv_lengths, *window)
     if table is None:
         start, stop = start + kv_offsets[sequence], stop + kv_offsets[sequence]
         return start, stop, None, *key_ranges.block_lists(start, stop, block, (kv_len + block - 1) // block)
