@@ -40,6 +40,9 @@ def aot_compile(
     given = tuple(args), dict(kwargs or {})
     leaves, structure = pytree.tree_flatten(given, is_leaf=lambda leaf: isinstance(leaf, BlockMask))
     masks = {place: MaskInput(leaf) for place, leaf in enumerate(leaves) if isinstance(leaf, BlockMask)}
+    if isinstance(dynamic_shapes, torch.export.ShapesCollection):  # It knows the tensors by their identity.
+        others = structure.unflatten(None if place in masks else leaf for place, leaf in enumerate(leaves))
+        dynamic_shapes = dynamic_shapes.dynamic_shapes(module, *others)
     dynamic = isinstance(dynamic_shapes, dict | tuple | list)
     # Detached, because export takes one tensor in two places for one input.
     leaves = [leaf.detach() if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
@@ -103,8 +106,9 @@ def _masks_rebuilt(
 
     def before(_: torch.nn.Module, *given: Any) -> Any:
         leaves = structure.flatten_up_to(given)
+        installed: list[tuple[int, torch.Tensor]] = []
         for place, mask in masks.items():
-            leaves[place] = call.enter_context(mask.rebuilt(leaves[place]))
+            leaves[place] = call.enter_context(mask.rebuilt(leaves[place], installed))
         return structure.unflatten(leaves)
 
     with (

@@ -53,22 +53,40 @@ class MaskInput:
         return tuple(tuple(Dim.AUTO if size > 1 else Dim.STATIC for size in shape) for shape in shapes)
 
     @contextlib.contextmanager
-    def rebuilt(self, tensors: Sequence[torch.Tensor]) -> Iterator[BlockMask]:
-        """The mask of these tensors. Meanwhile its mask_mod reads them in place of the example's captures."""
+    def rebuilt(
+        self, tensors: Sequence[torch.Tensor], installed: list[tuple[int, torch.Tensor]]
+    ) -> Iterator[BlockMask]:
+        """The mask of these tensors. Meanwhile its mask_mod reads them in place of the example's captures.
+
+        `installed` is shared by the masks of a call. It pairs the id of each replaced capture with its input.
+        """
         lengths, *captures = tensors[len(self._lists) :]
         lists: dict[str, Any] = dict.fromkeys(_LISTS + _BACKWARD_LISTS)
         lists.update(zip(self._lists, tensors, strict=False))
         mask_mod = self._mask.mask_mod
         with contextlib.ExitStack() as undo:
-            swap = _Swap(dict(zip(map(id, self._captures), captures, strict=True)), undo)
+            inputs = dict(zip(map(id, self._captures), captures, strict=True))
+            swap = _Swap(inputs, undo)
             swap.visit(mask_mod)
-            if missed := [tuple(tensor.shape) for tensor in self._captures if id(tensor) not in swap.replaced]:
+            shared = [(key, earlier) for key, earlier in installed if key in inputs and id(earlier) in swap.met]
+            for key, earlier in shared:
+                _require_equal(inputs[key], earlier)
+            installed += inputs.items()
+            reached = swap.met | dict(shared).keys()
+            if missed := [tuple(tensor.shape) for tensor in self._captures if id(tensor) not in reached]:
                 raise ValueError(
                     f"the mask_mod uses a tensor of shape {missed[0]} that cannot become an input of the package. "
                     "Let it reach the tensor through a closure, a default, a global, a partial or an attribute"
                 )
             q_len, kv_len, _ = lengths.shape
             yield BlockMask((q_len, kv_len), **lists, BLOCK_SIZE=self._mask.BLOCK_SIZE, mask_mod=mask_mod)
+
+
+def _require_equal(one: torch.Tensor, other: torch.Tensor) -> None:
+    """Two mask_mods may reach a tensor through one variable, which can hold only one of their inputs."""
+    for size, other_size in zip(one.shape, other.shape, strict=True):
+        torch._check(size == other_size)
+    torch._assert_async((one == other).all(), "flexind: masks that shared a tensor at export were given different ones")
 
 
 class _Uses(TorchFunctionMode):
@@ -105,7 +123,8 @@ class _Swap:
     def __init__(self, replacements: Mapping[int, torch.Tensor], undo: contextlib.ExitStack) -> None:
         self._replacements, self._undo = replacements, undo
         self._visited: set[int] = set()
-        self.replaced: set[int] = set()
+        self.met: set[int] = set()
+        """The id of each tensor that was in such a place, replaced or not."""
 
     def visit(self, holder: Any) -> None:
         if id(holder) in self._visited or isinstance(holder, type | types.ModuleType | torch.Tensor):
@@ -113,8 +132,8 @@ class _Swap:
         self._visited.add(id(holder))
         for value, store in list(_places(holder)):
             leaves, structure = pytree.tree_flatten(value)
-            if found := self._replacements.keys() & map(id, leaves):
-                self.replaced |= found
+            self.met.update(id(leaf) for leaf in leaves if isinstance(leaf, torch.Tensor))
+            if self._replacements.keys() & map(id, leaves):
                 store(structure.unflatten(self._replacements.get(id(leaf), leaf) for leaf in leaves))
                 self._undo.callback(store, value)
             for leaf in leaves:

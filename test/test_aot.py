@@ -15,6 +15,7 @@ from oracle import dense_flex_attention
 from torch.export import Dim
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import and_masks, create_block_mask, flex_attention
+from torch.nn.attention.varlen import varlen_attn
 
 import flexind
 
@@ -240,7 +241,20 @@ class Segments:
         return self.tables["ids"][b, q] == self.tables["ids"][b, kv]
 
 
-def test_captures_are_found_wherever_a_mask_mod_keeps_them(monkeypatch):
+@pytest.fixture
+def export(monkeypatch):
+    """What `aot_compile` would package, as a module."""
+
+    def exported(*args, **kwargs):
+        programs = []
+        monkeypatch.setattr(torch._inductor, "aoti_compile_and_package", lambda program, **_: programs.append(program))
+        flexind.aot_compile(*args, **kwargs)
+        return programs[0].module()
+
+    return exported
+
+
+def test_captures_are_found_wherever_a_mask_mod_keeps_them(monkeypatch, export):
     def attend(fused, masks, attention=flex_attention):
         q, k, v = fused.unflatten(2, (3, 2, 16)).permute(2, 0, 3, 1, 4)
         return attention(q, k, v, block_mask=masks["local"])
@@ -254,10 +268,48 @@ def test_captures_are_found_wherever_a_mask_mod_keeps_them(monkeypatch):
 
         return torch.randn(batch, length, 96), {"local": create_block_mask(mask_mod, batch, 1, length, length, "cpu")}
 
-    programs = []
-    monkeypatch.setattr(torch._inductor, "aoti_compile_and_package", lambda program, **_: programs.append(program))
     shapes = [{0: Dim("batch", max=8), 1: Dim("length", max=512)}, {"local": None}]
-    flexind.aot_compile(attend, inputs(3, 200, 50), dynamic_shapes=shapes)
+    model = export(attend, inputs(3, 200, 50), dynamic_shapes=shapes)
     fused, masks = inputs(2, 170, 20)
-    out = programs[0].module()(fused, {"local": flexind.block_mask_inputs(masks["local"])})
+    out = model(fused, {"local": flexind.block_mask_inputs(masks["local"])})
     torch.testing.assert_close(out, attend(fused, masks, dense_flex_attention))
+
+
+def test_two_masks_that_share_a_capture_under_a_shapes_collection(export):
+    def attend(x, whole, past, attention=flex_attention):
+        return attention(attention(x, x, x, block_mask=whole), x, x, block_mask=past)
+
+    def inputs(length):
+        x, whole, _ = documents(length, 3, "cpu")
+        return x, whole, create_block_mask(and_masks(whole.mask_mod, causal), None, None, length, length, "cpu")
+
+    example, shapes = inputs(50), torch.export.ShapesCollection()
+    shapes[example[0]] = {2: Dim("length", max=512)}
+    model = export(attend, example, dynamic_shapes=shapes)
+    x, *masks = inputs(140)
+    whole, past = map(flexind.block_mask_inputs, masks)
+    torch.testing.assert_close(model(x, whole, past), attend(x, *masks, dense_flex_attention))
+    with pytest.raises(RuntimeError, match="were given different ones"):
+        model(x, whole, flexind.block_mask_inputs(inputs(140)[2]))
+
+
+def test_varlen_over_its_whole_range_and_a_branch_after_it(capfd):
+    def attend(x, offsets):
+        y = (varlen_attn(x, x, x, offsets, offsets, 512, 512) + x).transpose(0, 1).contiguous()
+        return torch.cond(y.sum() > 0, lambda y: y.sin(), lambda y: y.cos(), (y,))
+
+    def inputs(*lengths):
+        return torch.randn(sum(lengths), 2, 16), torch.tensor([0, *lengths]).cumsum(0).int()
+
+    shapes = {0: Dim("tokens", max=512)}, {0: Dim("offsets", max=9)}
+    model = torch._inductor.aoti_load_package(flexind.aot_compile(attend, inputs(9, 4, 7), dynamic_shapes=shapes))
+    for lengths in ((9, 4, 7), (1,), (200, 101)):
+        x, offsets = inputs(*lengths)
+        out = torch.cat(
+            [F.scaled_dot_product_attention(*[part] * 3) for part in x.transpose(0, 1).split(lengths, 1)], 1
+        )
+        y = out + x.transpose(0, 1)
+        torch.testing.assert_close(model(x, offsets), y.sin() if y.sum() > 0 else y.cos())
+    with pytest.raises(RuntimeError) as error:
+        model(*inputs(0, 0))
+    assert "a length of 0" in str(error.value) + capfd.readouterr().err
