@@ -9,7 +9,7 @@ from oracle import check_attention
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 import flexind
-from flexind.fallbacks import tuner
+from flexind.fallbacks import eager, tuner
 
 pytest.importorskip("triton")
 
@@ -19,7 +19,11 @@ def timed(monkeypatch, tmp_path):
     """Runs each recipe once, and reports each as faster than the one before, so that the default loses."""
     recipes = []
 
+    measure = tuner.benchmarker.benchmark
+
     def benchmark(fn, **options):
+        if not isinstance(fn, eager.BoundRecipe):
+            return measure(fn, **options)
         fn()
         recipes.append(fn)
         return 1 / len(recipes)

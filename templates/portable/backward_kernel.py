@@ -31,7 +31,8 @@ from flexind.templates.portable.walk import (
 )
 
 _COARSE = tl.constexpr(256.0)
-"""From here on, the rounding of an fp32 log-sum-exp would show in the gradients."""
+"""From here on, the rounding of an fp32 log-sum-exp would show in 16-bit gradients."""
+_COARSE_IN_FP32 = tl.constexpr(16.0)
 
 
 class Saved(NamedTuple):
@@ -100,8 +101,15 @@ def _delta(saved: Saved, queries: Lanes, grad_out: Matrix, upstream: tl.tuple, d
         delta += tl.sum(
             tiles.part_of(saved.out, out, part).to(dtype) * tiles.part_of(grad_out, upstream, part).to(dtype), 1
         )
+    return delta
+
+
+@triton.jit
+def _store_delta(saved: Saved, rows: Rows, queries: Lanes, mean: tl.tensor, empty: tl.tensor) -> tl.tensor:
     if saved.grad_lse_log2 is not None:
-        delta -= tl.load(tiles.addresses(saved.grad_lse_log2, queries), queries.live, other=0.0).to(dtype) * LOG2_E
+        mean -= tl.load(tiles.addresses(saved.grad_lse_log2, queries), queries.live, other=0.0).to(mean.dtype) * LOG2_E
+    delta = tl.where(empty, 0.0, mean)
+    tl.store(tiles.addresses(rows.delta, queries), delta, queries.live)
     return delta
 
 
@@ -115,7 +123,8 @@ def statistics(
     queries, row = held_lanes(walk.held, b, h, tile)
     log2_mass = tl.load(tiles.addresses(lse_log2, queries), queries.live, other=0.0).to(dtype)
     peak = tl.zeros_like(log2_mass)
-    if dtype == tl.float64 or tl.max(tl.abs(log2_mass)) >= _COARSE:
+    coarse: tl.constexpr = _COARSE_IN_FP32 if inputs.query.operand == "fp32" else _COARSE
+    if dtype == tl.float64 or tl.max(tl.abs(log2_mass)) >= coarse:
         line = open_line(walk, b, h, row)
         softmax, _ = attend(
             inputs, scoring, walk, line, queries, h // inputs.group, 0, loop_bound(walk, line.steps), weighs=False
@@ -136,7 +145,9 @@ def backward_query(
     score_grad: tl.tuple,
     walk: Walk,
     order: Order,
+    task: tl.constexpr,
 ) -> None:
+    """`task` is "delta" to sum that from its terms, then "gradient"; or "both", which takes delta from the output."""
     dtype: tl.constexpr = tiles.dtype_named(scoring.dtype)
     b, h, tile = locate(order, True)
     queries, row = held_lanes(walk.held, b, h, tile)
@@ -146,9 +157,12 @@ def backward_query(
     empty = log2_mass == MASKED
     query, upstream = tiles.load(inputs.query, queries), tiles.load(grad_out, queries)
     log2_mass = tl.where(empty, 0.0, log2_mass)
-    delta = tl.where(empty, 0.0, _delta(saved, queries, grad_out, upstream, dtype))
     tl.store(tiles.addresses(rows.log2_mass, queries), log2_mass, queries.live)
-    tl.store(tiles.addresses(rows.delta, queries), delta, queries.live)
+    delta, mass = tl.zeros_like(log2_mass), tl.zeros_like(log2_mass)
+    if task == "both":
+        delta = _store_delta(saved, rows, queries, _delta(saved, queries, grad_out, upstream, dtype), empty)
+    elif task == "gradient":
+        delta = tl.load(tiles.addresses(rows.delta, queries), queries.live, other=0.0)
 
     total = tiles.zeros(inputs.query, walk.held.tile, dtype)
     fetched = fetch(walk, line, 0)
@@ -160,10 +174,18 @@ def backward_query(
         products = tiles.inner_products(inputs.query, query, inputs.key, key, scoring)
         scores, _ = masked_scores(scoring, products, at, step, 0)
         probabilities = _probabilities(scoring, scores, log2_mass[:, None], peak)
-        grad = probabilities * (tiles.inner_products(grad_out, upstream, inputs.value, value, scoring) - delta[:, None])
-        grad = _grad_scores(scoring, score_grad, products, scores, grad, at, queries)
-        total = tiles.add_weighted(total, grad, inputs.key, key, scoring)
-    tiles.store(grad_query, queries, tiles.times(total, scoring.scale))
+        grad = tiles.inner_products(grad_out, upstream, inputs.value, value, scoring)
+        if task == "delta":
+            delta += tl.sum(probabilities * grad, 1)
+            mass += tl.sum(probabilities, 1)
+        else:
+            grad = probabilities * (grad - delta[:, None])
+            grad = _grad_scores(scoring, score_grad, products, scores, grad, at, queries)
+            total = tiles.add_weighted(total, grad, inputs.key, key, scoring)
+    if task == "delta":
+        _store_delta(saved, rows, queries, delta / tl.where(mass == 0, 1.0, mass), empty)
+    else:
+        tiles.store(grad_query, queries, tiles.times(total, scoring.scale))
 
 
 @triton.jit

@@ -273,9 +273,9 @@ def fitted(device: Device, shape: Shape, kind: Pass, tiling: Tiling) -> Tiling:
     blocks = (shape.q_block, shape.kv_block) if kind.holds_queries else (shape.kv_block, shape.q_block)
     if defers_loads(device, shape):
         return replace(tiling, held=SMALLEST_TILE, stepped=SMALLEST_TILE, warps=4, stages=1)
-    if device.arch == "sm_90" and kind is not Pass.OUT and (shape.qk_dim % 64 or shape.v_dim % 64):
-        # The backward reads a tile both ways. If it has under 64 columns and over 32 rows, ptxas before 13.1 may take
-        # its address from an unset register (Triton issues 10573 and 11366).
+    if device.arch == "sm_90" and (shape.v_dim % 64 or (kind is not Pass.OUT and shape.qk_dim % 64)):
+        # Where a product sums over more than 32 rows of a tile with under 64 columns, ptxas before 13.1 may take the
+        # tile's address from an unset register (Triton issues 10573 and 11366).
         tiling = replace(tiling, stepped=min(tiling.stepped, 32))
     for smaller in _ever_smaller(_within_blocks(tiling, *blocks)):
         if device.vendor is Vendor.CPU or shared_bytes(device, shape, kind, smaller) <= device.shared_bytes:

@@ -49,7 +49,7 @@ def backward(call: Backward, config: BackwardConfig | None = None) -> Recipe:
     config = config or backward_config(problem.device, Shape.of(problem, call.score_grad))
     rows = Rows(_per_row(problem, "row_log2_mass"), _per_row(problem, "row_delta"), None)
     steps += Steps((), (rows.log2_mass, rows.delta))
-    if problem.query.dtype == torch.float64 or fold.may_be_huge(problem):
+    if problem.query.dtype == torch.float64 or fold.may_be_huge(problem) or (_is_exact(problem) and problem.score_mod):
         recomputing, log2_mass, peak = recomputed_statistics(call)
         steps, call, rows = steps + recomputing, replace(call, lse_log2=log2_mass), rows._replace(peak=peak)
     steps += _query_steps(call, config.query, rows)
@@ -83,12 +83,19 @@ def _by_query(problem: Problem, tiling: Tiling, *, checks: bool) -> tuple[dict[s
     return {"inputs": inputs, "scoring": scoring, "walk": walk, "order": order}, programs
 
 
+def _is_exact(problem: Problem) -> bool:
+    return problem.query.dtype == torch.float32 and not problem.allow_tf32
+
+
 def _query_steps(call: Backward, tiling: Tiling, rows: Rows) -> Steps:
+    # Where one key dominates a row, delta cancels against its term. In full fp32 both must be rounded alike.
+    before = (_query_launch(call, tiling, rows, None, "delta"),) if _is_exact(call.problem) else ()
+    task = "gradient" if before else "both"
     sums = ExactSums(call.problem, call.score_grad) if call.problem.deterministic and call.score_grad else None
     if sums is None or not sums.scratch:
-        return Steps((_query_launch(call, tiling, rows, call.score_grad),))
-    passes = (_query_launch(call, tiling, rows, mod) for mod in (sums.measuring, sums.adding))
-    return Steps((*sums.clearing, *passes, *sums.converting), sums.scratch)
+        return Steps((*before, _query_launch(call, tiling, rows, call.score_grad, task)))
+    passes = (_query_launch(call, tiling, rows, mod, task) for mod in (sums.measuring, sums.adding))
+    return Steps((*before, *sums.clearing, *passes, *sums.converting), sums.scratch)
 
 
 def _per_row(problem: Problem, name: str) -> Tensor:
@@ -120,7 +127,7 @@ def recomputed_statistics(call: Backward) -> tuple[Steps, Tensor, Tensor]:
     return listing + Steps((launch,), (log2_mass, peak)), log2_mass, peak
 
 
-def _query_launch(call: Backward, tiling: Tiling, rows: Rows, score_grad: Mod | None) -> Launch:
+def _query_launch(call: Backward, tiling: Tiling, rows: Rows, score_grad: Mod | None, task: str) -> Launch:
     problem, sizes = call.problem, call.problem.sizes
     tree, programs = _by_query(problem, tiling, checks=False)
     grad_lse = arguments.optional_view(call.grad_lse_log2, sizes)
@@ -130,8 +137,10 @@ def _query_launch(call: Backward, tiling: Tiling, rows: Rows, score_grad: Mod | 
         "rows": Rows(*(arguments.optional_view(tensor, sizes, writes=True) for tensor in rows)),
         "grad_query": arguments.matrix(problem, call.grad_query, writes=True),
         "score_grad": _bound_gradient(problem, score_grad),
+        "task": task,
     }
-    return triton_launch("portable_grad_query", backward_kernel.backward_query, tree, (programs,), **tiling.options)
+    name = "portable_delta" if task == "delta" else "portable_grad_query"
+    return triton_launch(name, backward_kernel.backward_query, tree, (programs,), **tiling.options)
 
 
 def _row_source(problem: Problem, tensor: Tensor, tiling: Tiling, queries: Axis) -> RowSource:
