@@ -20,12 +20,14 @@ from flexind.lowerings.block_lists import sparsity_of
 from flexind.lowerings.nodes import positional, splice
 from flexind.lowerings.operands import Operands, dim_order
 from flexind.lowerings.options import Options
+from flexind.templates.device import Vendor
 from flexind.templates.mods.ranges import Domain
 from flexind.templates.problem import Problem, Sparsity, Unsupported
 from flexind.templates.tensor import Size, Tensor
 
 # flex_attention without a BlockMask passes one block of this size.
 NO_MASK_BLOCK = 1 << 30
+_SMALL_TABLE = 2**22
 
 
 @dataclass(frozen=True)
@@ -156,8 +158,12 @@ def _capture_sums(
     """A zeroed accumulator for each capture that has a gradient."""
     # The joint graph returns the gradients of the score and of the four indices first.
     grads = positional(joint.graph_module.graph.output_node())[0][5:]
-    dtype = attention.score_dtype(inputs.query.get_dtype())
-    return [
-        None if grad is None else operands.full(capture.get_size(), 0, dtype)
-        for capture, grad in zip(captures, grads, strict=True)
-    ]
+    dtype = inputs.query.get_dtype()
+    may_widen = dtype == torch.float32 and operands.device.vendor in (Vendor.NVIDIA, Vendor.AMD)
+
+    def accumulator(capture: ir.TensorBox) -> ir.TensorBox:
+        # An entry of a small table takes a long chain of atomic adds, whose rounding would show in fp32 gradients.
+        wide = may_widen and operands.sizes.hint(capture.get_numel()) <= _SMALL_TABLE
+        return operands.full(capture.get_size(), 0, torch.float64 if wide else attention.score_dtype(dtype))
+
+    return [None if grad is None else accumulator(capture) for capture, grad in zip(captures, grads, strict=True)]
