@@ -119,6 +119,9 @@ def _check_layout(operands: Operands, call: _Call) -> None:
         raise ValueError("varlen_attn's block_table needs seqused_k")
     if call.block_table is None and call.cu_seq_k is None:
         raise ValueError("varlen_attn needs cu_seq_k or a block_table")
+    for name in _LAYOUT_ARGUMENTS:
+        if (node := getattr(call, name)) is not None and node.get_dtype() not in (torch.int32, torch.int64):
+            raise ValueError(f"varlen_attn's {name} must hold int32 or int64, not {node.get_dtype()}")
     sequences = call.cu_seq_q.get_size()[0] - 1
     for name, extra in (("cu_seq_k", 1), ("seqused_k", 0), ("block_table", 0)):
         if (node := getattr(call, name)) is not None:

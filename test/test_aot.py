@@ -313,3 +313,21 @@ def test_varlen_over_its_whole_range_and_a_branch_after_it(capfd):
     with pytest.raises(RuntimeError) as error:
         model(*inputs(0, 0))
     assert "a length of 0" in str(error.value) + capfd.readouterr().err
+
+
+@pytest.mark.parametrize("device", [pytest.param("cpu", marks=pytest.mark.slow), *DEVICES[1:]])
+def test_a_decoding_step_on_a_growing_cache(device):
+    def step(q, k, v, last, attention=flex_attention):
+        mask = flexind.create_block_mask(lambda b, h, i, j: j <= last[b], 2, None, 1, k.shape[2], device=q.device)
+        return attention(q, k, v, block_mask=mask, enable_gqa=True)
+
+    def inputs(length):
+        shapes = (2, 6, 1, 64), (2, 2, length, 64), (2, 2, length, 64)
+        return *(torch.randn(shape, device=device) for shape in shapes), torch.randint(length, (2,), device=device)
+
+    cache = {2: Dim("length", min=2, max=8192)}
+    with flexind.config.patch(strict=True):
+        path = flexind.aot_compile(step, inputs(900), dynamic_shapes=(None, cache, cache, None))
+    model = torch._inductor.aoti_load_package(path)
+    for case in map(inputs, (3, 900, 5001)):
+        torch.testing.assert_close(model(*case), step(*case, dense_flex_attention), atol=1e-4, rtol=0)

@@ -96,3 +96,9 @@ def test_a_key_of_another_head_dim_is_refused(native):
     cu_seq = offsets([4, 5], native.device)
     with pytest.raises(Exception, match="the query has a head dim of 16, but the key has a head dim of 8"):
         native.compile(varlen_attn)(q, k, v, cu_seq, cu_seq, 5, 5)
+
+
+def test_offsets_that_are_no_integers_are_refused(native):
+    x, cu = native.randn(9, 2, 16), offsets([4, 5], native.device).float()
+    with pytest.raises(Exception, match="cu_seq_q must hold int32 or int64"):
+        native.compile(lambda x, cu: varlen_attn(x, x, x, cu, cu, 5, 5))(x, cu)
