@@ -16,11 +16,24 @@ VERSION = tuple(int(part) for part in triton.__version__.split(".")[:2])
 
 @cache
 def mend_interpreter() -> None:
-    """Triton 3.6's interpreter calls int() on a one-element array for a loop's bounds, which NumPy 2.4 refuses."""
-    if VERSION >= (3, 7) or not triton.knobs.runtime.interpret:
-        return
-    from triton.runtime import interpreter
+    if triton.knobs.runtime.interpret:
+        from triton.runtime import interpreter
 
+        (_mend_loop_bounds if VERSION < (3, 7) else _mend_store_masks)(interpreter)
+
+
+def _mend_store_masks(interpreter: Any) -> None:
+    """Triton 3.9 holds a broadcast comparison as integers, and then refuses those as the mask of a store."""
+    store = interpreter.InterpreterBuilder.create_masked_store
+
+    def store_under_bools(self: Any, pointers: Any, value: Any, mask: Any, *rest: Any) -> Any:
+        return store(self, pointers, value, interpreter.TensorHandle(mask.data.astype(bool), mask.dtype), *rest)
+
+    interpreter.InterpreterBuilder.create_masked_store = store_under_bools
+
+
+def _mend_loop_bounds(interpreter: Any) -> None:
+    """Triton 3.6 calls int() on a one-element array for a loop's bounds, which NumPy 2.4 refuses."""
     patch = interpreter._patch_lang_tensor
 
     def patch_with_index(tensor: Any, scope: Any) -> None:
