@@ -19,7 +19,7 @@ _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _LARGEST_HEAD_DIM = 512
 # Head dims up to which our kernels beat PyTorch's on sm_90.
 _WIDEST_TUNED = {torch.bfloat16: 256, torch.float16: 256, torch.float32: 64}
-_WORTH_PLANNING = 4 * 10**9
+_WORTH_PLANNING, _WORTH_PLANNING_TO_TRAIN = 4 * 10**9, 10**9
 
 FEW_QUERIES = 64
 
@@ -64,8 +64,11 @@ def _check_faster(call: Candidate, device: Device) -> None:
     head_dim = max(typical(tensor.shape[-1]) for tensor in (call.query, call.value))
     if not is_hopper(device) or head_dim > _WIDEST_TUNED.get(call.query.dtype, 0):
         raise Slower(f"ours is not known to be faster for {call.query.dtype} at head dim {head_dim} on {device.arch}")
+    if call.trains and call.query.dtype == torch.float32:
+        raise Slower("our backward is not known to be faster in fp32")
     if call.mask is not None and call.mask.is_floating_point() and typical((1, 1, 1, *call.mask.shape)[-3]) > 1:
         raise Slower("an additive mask for each head is a bias, which leaves no tiles to skip")
     products = math.prod(map(typical, call.query.shape)) * typical(call.key.shape[-2])
-    if call.mask is None and call.max_q is None and not call.trains and products < _WORTH_PLANNING:
+    least = _WORTH_PLANNING_TO_TRAIN if call.trains else _WORTH_PLANNING
+    if call.mask is None and call.max_q is None and products < least:
         raise Slower("the call is too short to repay the launch that plans its work")
