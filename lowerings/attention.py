@@ -16,14 +16,14 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from flexind import fallbacks
 from flexind.lowerings import report
-from flexind.lowerings.operands import Operands, broadcast
+from flexind.lowerings.operands import Operands
 from flexind.lowerings.options import Options
 from flexind.lowerings.report import Site
 from flexind.templates.device import Vendor
 from flexind.templates.mods.program import Mod
 from flexind.templates.problem import Backward, Forward, Problem, Unsupported
 from flexind.templates.select import alternatives, select
-from flexind.templates.tensor import Size, Tensor
+from flexind.templates.tensor import Size, Tensor, broadcast
 
 
 @dataclass(frozen=True)
@@ -91,10 +91,6 @@ def _check_agree(operands: Operands, query: Tensor, key: Tensor, value: Tensor) 
     for what, one, size, other, other_size in pairs:
         message = f"the {one} has a {what} of {{}}, but the {other} has a {what} of {{}}"
         operands.sizes.require(sympy.Eq(size, other_size), message, size, other_size)
-
-
-def score_dtype(dtype: torch.dtype) -> torch.dtype:
-    return torch.float64 if dtype == torch.float64 else torch.float32
 
 
 def lower_forward(

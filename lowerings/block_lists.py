@@ -9,9 +9,9 @@ import sympy
 import torch
 from torch._inductor import ir
 
-from flexind.lowerings.operands import Operands, broadcast, inline
+from flexind.lowerings.operands import Operands, inline
 from flexind.templates.problem import BlockList, BlockLists, Problem, Sparsity
-from flexind.templates.tensor import Size, ceil_div
+from flexind.templates.tensor import Size, broadcast, ceil_div
 
 Lists = Sequence[Any]
 """Inductor's nodes: counts and indices of the partial blocks, then those of the full ones or None twice."""

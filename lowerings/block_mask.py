@@ -15,6 +15,7 @@ from flexind import fallbacks
 from flexind.lowerings import mods, report
 from flexind.lowerings.block_mask_operators import kept_scores, lists_of
 from flexind.lowerings.mods.translate import expression
+from flexind.lowerings.nodes import operator_of
 from flexind.lowerings.operands import Operands, inline
 from flexind.lowerings.options import Options
 from flexind.templates.block_mask.request import Request, Side
@@ -73,7 +74,7 @@ def _mask_graph(lists: fx.Node) -> tuple[fx.GraphModule, list[fx.Node]]:
     inside: set[fx.Node] = set()
     for node in lists.graph.nodes:
         # What follows from a size, or from the lists of an earlier mask, is a capture like any other.
-        final = _operator(node) is BLOCK_LISTS or isinstance(node.meta.get("val"), torch.SymInt)
+        final = operator_of(node) is BLOCK_LISTS or isinstance(node.meta.get("val"), torch.SymInt)
         if node.target is POSITIONS or not (final or inside.isdisjoint(node.all_input_nodes)):
             inside.add(node)
     needed = {lists.args[0]}
@@ -92,10 +93,6 @@ def _mask_graph(lists: fx.Node) -> tuple[fx.GraphModule, list[fx.Node]]:
             copies[node] = graph.node_copy(node, copies.__getitem__)
     graph.output(copies[lists.args[0]])
     return fx.GraphModule({}, graph), leaves
-
-
-def _operator(node: fx.Node) -> Any:
-    return getattr(node.target, "operator", node.target)
 
 
 def _is_constant(node: fx.Node) -> bool:

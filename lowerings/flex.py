@@ -22,7 +22,7 @@ from flexind.lowerings.operands import Operands, dim_order
 from flexind.lowerings.options import Options
 from flexind.templates.device import Vendor
 from flexind.templates.mods.ranges import Domain
-from flexind.templates.problem import Problem, Sparsity, Unsupported
+from flexind.templates.problem import Problem, Sparsity, Unsupported, score_dtype
 from flexind.templates.tensor import Size, Tensor
 
 # flex_attention without a BlockMask passes one block of this size.
@@ -164,6 +164,6 @@ def _capture_sums(
     def accumulator(capture: ir.TensorBox) -> ir.TensorBox:
         # An entry of a small table takes a long chain of atomic adds, whose rounding would show in fp32 gradients.
         wide = may_widen and operands.sizes.hint(capture.get_numel()) <= _SMALL_TABLE
-        return operands.full(capture.get_size(), 0, torch.float64 if wide else attention.score_dtype(dtype))
+        return operands.full(capture.get_size(), 0, torch.float64 if wide else score_dtype(dtype))
 
     return [None if grad is None else accumulator(capture) for capture, grad in zip(captures, grads, strict=True)]

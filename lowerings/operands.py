@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar, cast
 
@@ -17,7 +16,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from flexind.lowerings.device import describe_device
 from flexind.lowerings.sizes import GraphSizes, typical
 from flexind.templates.device import Vendor
-from flexind.templates.tensor import Size, Tensor
+from flexind.templates.tensor import Size, Tensor, divides
 
 _VECTOR_BYTES = 16
 
@@ -67,17 +66,10 @@ class Operands:
         if tensor.sizes[-1] != 1 and tensor.strides[-1] != 1:
             return True
         vector = _VECTOR_BYTES // tensor.dtype.itemsize
-        if not self.sizes.known(sympy.Eq(sympy.Mod(tensor.sizes[-1], vector), 0)):
+        if not divides(vector, tensor.sizes[-1], self.sizes):
             return False
         steps = (step for size, step in zip(tensor.sizes[:-1], tensor.strides[:-1], strict=True) if size != 1)
         return not (tensor.aligned and all(self.sizes.guard(sympy.Eq(sympy.Mod(step, vector), 0)) for step in steps))
-
-
-def broadcast(tensor: Tensor, sizes: Sequence[Size]) -> Tensor:
-    """A view of these sizes. Missing axes and those of size 1 repeat; the others must be long enough."""
-    missing = len(sizes) - len(tensor.sizes)
-    strides = (0 if size == 1 else step for size, step in zip(tensor.sizes, tensor.strides, strict=True))
-    return dataclasses.replace(tensor, sizes=tuple(sizes), strides=(*[0] * missing, *strides))
 
 
 def dim_order(traced: torch.Tensor) -> list[int]:

@@ -22,7 +22,7 @@ from flexind.lowerings.sdpa_operator import last_key, row_shift, visible
 from flexind.templates.mods.build import Term, argument, constant, load
 from flexind.templates.mods.program import INDICES, Mod, Scatter
 from flexind.templates.mods.ranges import Domain, simplify
-from flexind.templates.problem import Problem
+from flexind.templates.problem import Problem, score_dtype
 from flexind.templates.tensor import Tensor
 
 # A key whose additive mask lies this far below the rest of its row has no weight, and its tile may be skipped.
@@ -65,7 +65,7 @@ def backward(options: Options, arguments: dict[str, Any]) -> tuple:
     saved = Saved(arguments["out"], arguments["lse_log2"], arguments["grad_out"])
     operands = Operands(call.inputs.query.get_device_or_error())
     traced = V.graph.current_node.meta["val"]
-    dtype = attention.score_dtype(traced[0].dtype)
+    dtype = score_dtype(traced[0].dtype)
     grad_mask = operands.full(call.mask.get_size() if call.mask is not None and mask_grad else [0], 0, dtype)
     if attention.is_empty(operands, call.inputs):
         grads = attention.empty_backward(operands, call.inputs)

@@ -4,9 +4,15 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+import torch
+
 from flexind.templates.device import Device
 from flexind.templates.mods.program import Mod
 from flexind.templates.tensor import Size, Sizes, Tensor
+
+
+def score_dtype(query: torch.dtype) -> torch.dtype:
+    return torch.float64 if query == torch.float64 else torch.float32
 
 
 class Unsupported(Exception):

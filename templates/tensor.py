@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol, TypeAlias
 
 import sympy
@@ -50,3 +50,14 @@ class Sizes(Protocol):
 
 def ceil_div(size: Size, divisor: Size) -> Size:
     return FloorDiv(sympy.sympify(size + divisor - 1), sympy.sympify(divisor))
+
+
+def divides(divisor: int, size: Size, sizes: Sizes) -> bool:
+    return sizes.known(sympy.Eq(sympy.Mod(size, divisor), 0))
+
+
+def broadcast(tensor: Tensor, sizes: Sequence[Size]) -> Tensor:
+    """A view of these sizes. Missing axes and those of size 1 repeat; the others must be long enough."""
+    missing = len(sizes) - len(tensor.sizes)
+    strides = (0 if size == 1 else step for size, step in zip(tensor.sizes, tensor.strides, strict=True))
+    return replace(tensor, sizes=tuple(sizes), strides=(*[0] * missing, *strides))

@@ -84,7 +84,7 @@ def _docs(shape: Shape, mean_length: int) -> Pattern:
 
 def _padded(shape: Shape, _: int) -> Pattern:
     generator = torch.Generator().manual_seed(0)
-    # One draw from each of `batch` equal slices of the range, so that the total work is the distribution's mean.
+    # The middle of each of `batch` equal slices of the range, so that the total work is the distribution's mean.
     shares = (torch.randperm(shape.batch, generator=generator, device="cpu") + 0.5) / shape.batch
     lengths = (shape.kv_len * (1 + 7 * shares) / 8).ceil().long().to(torch.get_default_device())
     return Pattern(lambda b, h, q, kv: kv < lengths[b], per_batch=True)

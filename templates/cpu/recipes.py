@@ -10,7 +10,7 @@ import torch
 from flexind.templates.cpu.printer import print_bounds, print_mod
 from flexind.templates.cpu.source import Parameters, Struct, braces, cpp_launch, cpp_type
 from flexind.templates.launch import Recipe
-from flexind.templates.mods.program import Mod, Node
+from flexind.templates.mods.program import Mod
 from flexind.templates.mods.ranges import Domain
 from flexind.templates.mods.rectangles import rectangle_tests
 from flexind.templates.problem import Backward, BlockList, Forward, Problem, Unsupported
@@ -54,11 +54,6 @@ def _is_exclusive(target: Tensor, grad: Mod, problem: Problem) -> bool:
     indices = {index.value for index in scatters[0].indices if index.op == "argument"}
     extents = {"b": problem.batch, "h": problem.heads, "q": problem.q_len}
     return len(scatters) == 1 and all(name in indices or size == 1 for name, size in extents.items())
-
-
-def _is_identity(grad: Mod) -> bool:
-    """True of a score_mod that adds a constant bias. The forward has reported its faults."""
-    return grad.result == Node("argument", grad.result.dtype, value="grad") and not grad.scatters
 
 
 class _Call(Struct):
@@ -117,7 +112,7 @@ class _Call(Struct):
 
     def score_grad(self, grad: Mod | None, problem: Problem) -> None:
         targets = tuple(dict.fromkeys(scatter.target for scatter in grad.scatters)) if grad else ()
-        self.mod("GradFunction", "score_grad", None if grad is None or _is_identity(grad) else grad, targets)
+        self.mod("GradFunction", "score_grad", None if grad is None or grad.passes_gradient else grad, targets)
         values = []
         for target in targets:
             assert grad is not None

@@ -13,16 +13,16 @@ import triton.language as tl
 
 from flexind.templates.entry import view
 from flexind.templates.launch import Pointer, Scalar
+from flexind.templates.lists import FULL, PARTIAL, UNLISTED, append, list_row
 from flexind.templates.mods.build import Term, argument, load
 from flexind.templates.mods.program import INDICES, Mod
 from flexind.templates.portable import arguments
 from flexind.templates.portable.errors import BAD_BLOCK, Errors, checked_launch, report
 from flexind.templates.portable.steps import Steps
-from flexind.templates.portable.walk import Line, Walk, list_row, open_line
+from flexind.templates.portable.walk import Line, Walk, open_line
 from flexind.templates.problem import BlockList, BlockLists, Problem, Sparsity
 from flexind.templates.tensor import Tensor, ceil_div
 
-_UNLISTED, _PARTIAL, _FULL = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
 _AT_ONCE = tl.constexpr(1024)
 
 
@@ -32,7 +32,7 @@ def _spread(walk: Walk, line: Line, states: tl.tensor, blocks: tl.tensor) -> tl.
     bad = line.bad
     for start in range(0, blocks, _AT_ONCE):
         block = start + tl.arange(0, _AT_ONCE)
-        tl.store(states + block, _UNLISTED, block < blocks)
+        tl.store(states + block, UNLISTED, block < blocks)
     for kind in tl.static_range(len(walk.lists)):
         tl.debug_barrier()
         count = line.partial if kind == 0 else line.blocks - line.partial
@@ -41,15 +41,9 @@ def _spread(walk: Walk, line: Line, states: tl.tensor, blocks: tl.tensor) -> tl.
             stride = walk.lists[kind].indices.strides[3]
             block = tl.load(line.pointers[kind] + entry.to(tl.int64) * stride, entry < count, other=0)
             inside = (block >= 0) & (block < blocks)
-            tl.store(states + block, _PARTIAL + kind, inside & (entry < count))
+            tl.store(states + block, PARTIAL + kind, inside & (entry < count))
             bad |= tl.min(inside.to(tl.int32)) == 0
     return bad
-
-
-@triton.jit
-def _append(indices: tl.tuple, count: tl.tensor, block: tl.tensor, chosen: tl.tensor) -> tl.tensor:
-    tl.store(indices + count + tl.cumsum(chosen.to(tl.int32), 0) - 1, block, chosen)
-    return count + tl.sum(chosen.to(tl.int32))
 
 
 @triton.jit
@@ -76,10 +70,10 @@ def unite(
         block = start + tl.arange(0, _AT_ONCE)
         some, every = block < 0, block < blocks
         for member in range(group):
-            state = tl.load(list_row(states, b, first_head + member, row) + block, block < blocks, other=_UNLISTED)
-            some, every = some | (state != _UNLISTED), every & (state == _FULL)
-        partial = _append(indices[0] + place.to(tl.int64) * blocks, partial, block, some & ~every)
-        full = _append(indices[1] + place.to(tl.int64) * blocks, full, block, every)
+            state = tl.load(list_row(states, b, first_head + member, row) + block, block < blocks, other=UNLISTED)
+            some, every = some | (state != UNLISTED), every & (state == FULL)
+        partial = append(indices[0] + place.to(tl.int64) * blocks, partial, block, some & ~every)
+        full = append(indices[1] + place.to(tl.int64) * blocks, full, block, every)
     tl.store(counts[0] + place, partial)
     tl.store(counts[1] + place, full)
     report(errors, tl.where(bad, BAD_BLOCK, 0))
@@ -112,7 +106,7 @@ def with_group_lists(problem: Problem) -> tuple[Problem, Steps]:
 def _mask_with_states(mask: Mod | None, sparsity: Sparsity, states: Tensor) -> Mod:
     b, h, q, kv = map(argument, INDICES)
     state = load(states, (b, h, q // sparsity.q_block, kv // sparsity.kv_block))
-    partial, full = state.eq(_PARTIAL.value), state.eq(_FULL.value)
+    partial, full = state.eq(PARTIAL.value), state.eq(FULL.value)
     if mask is None:
         return Mod((partial | full).node)
     return Mod((full | (partial & Term(mask.result))).node, mask.fault and (partial & Term(mask.fault)).node)

@@ -22,7 +22,7 @@ from flexind.templates.portable.forward_kernel import Inputs
 from flexind.templates.portable.listing import with_lists
 from flexind.templates.portable.steps import Steps
 from flexind.templates.portable.walk import Walk
-from flexind.templates.problem import Forward, Problem, Unsupported
+from flexind.templates.problem import Forward, Problem, Unsupported, score_dtype
 from flexind.templates.tensor import Size, Tensor, ceil_div
 
 _MOST_QUERIES = 64
@@ -118,7 +118,7 @@ def _partials(problem: Problem, scratch: Partials, *, writes: bool) -> Partials:
 
 
 def _partial_scratch(problem: Problem, *sizes: Size) -> Partials:
-    dtype = arguments.score_dtype(problem)
+    dtype = score_dtype(problem.query.dtype)
     peak, mass = (Tensor.contiguous(f"partial_{name}", dtype, sizes) for name in ("peak", "mass"))
     return Partials(peak, mass, Tensor.contiguous("partial_weighted", dtype, (*sizes, problem.v_dim)))
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sympy
 import torch
 from torch.utils._sympy.functions import Min
 
@@ -11,7 +10,7 @@ from flexind.templates.launch import Descriptor, Pointer, Scalar
 from flexind.templates.mods.program import in_order
 from flexind.templates.plan import Planned
 from flexind.templates.problem import Problem, Unsupported
-from flexind.templates.tensor import Size, Tensor
+from flexind.templates.tensor import Size, Tensor, divides
 
 _L2_SHARE = 0.4
 """Each half of the cache keeps its own copy of what its multiprocessors read."""
@@ -35,7 +34,7 @@ def descriptors(
 ) -> tuple[Descriptor, ...]:
     vector = 16 // tensor.dtype.itemsize
     strides = [stride for size, stride in zip(tensor.sizes[:3], tensor.strides, strict=False) if size != 1]
-    even = all(problem.sizes.known(sympy.Eq(sympy.Mod(stride, vector), 0)) for stride in strides)
+    even = all(divides(vector, stride, problem.sizes) for stride in strides)
     if not (tensor.aligned and even and tensor.strides[3] == 1):
         raise Unsupported(f"the rows of {tensor.name} are not contiguous, or do not begin at multiples of 16 bytes")
     return tuple(Descriptor(tensor, (1, 1, rows, width), writes) for width in parts)

@@ -14,7 +14,8 @@ from flexind.templates.hopper.ring import Ring
 from flexind.templates.hopper.scores import Place, Scores, mask_words, modify, start_products
 from flexind.templates.hopper.softmax import Softmax
 from flexind.templates.hopper.tiles import ROWS
-from flexind.templates.plan.kernel import Plan, list_row
+from flexind.templates.lists import list_row
+from flexind.templates.plan.kernel import Plan
 
 _FEW_MASKED_STEPS = gl.constexpr(4)
 

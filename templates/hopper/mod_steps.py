@@ -55,7 +55,7 @@ def for_backward(problem: Problem, planned: Planned, score_grad: Mod | None) -> 
     steps = _with_table(problem, planned, folded, _scores(problem, planned, folded, "q"), scattered)
     if scattered:
         grad = replace(scattered, scatters=())
-    if grad is None or (grad.result.op == "argument" and grad.result.value == "grad" and not grad.scatters):
+    if grad is None or grad.passes_gradient:
         return steps
     return replace(steps, score_grad=bind(grad, problem.sizes, "grad", fast=True))
 

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from flexind.templates.entry import Value, View
-from flexind.templates.plan.kernel import list_row
+from flexind.templates.lists import list_row
 
 DIRECT = tl.constexpr(-1)
 WIDE_COLUMNS = tl.constexpr(32)

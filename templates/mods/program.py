@@ -79,6 +79,11 @@ class Mod:
     scatters: tuple[Scatter, ...] = ()
 
     @property
+    def passes_gradient(self) -> bool:
+        """Whether a gradient's mod does nothing, as for a constant bias. The forward has reported its faults."""
+        return self.result.op == "argument" and self.result.value == "grad" and not self.scatters
+
+    @property
     def roots(self) -> tuple[Node, ...]:
         scattered = (node for scatter in self.scatters for node in (*scatter.indices, scatter.value))
         return (self.result, *([self.fault] if self.fault else []), *scattered)

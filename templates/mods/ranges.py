@@ -14,7 +14,7 @@ from torch.utils._sympy.functions import FloorDiv
 from flexind.templates.mods.build import Term, apply, clamp, constant, rebuild, rewrite, size
 from flexind.templates.mods.primitives import PRIMITIVES
 from flexind.templates.mods.program import INDICES, Mod, Node, Scatter, in_order
-from flexind.templates.problem import Problem
+from flexind.templates.problem import Problem, score_dtype
 from flexind.templates.tensor import Size, Sizes
 
 # A symbolic size is guarded to stay below this, which leaves int32 room for sums and small multiples of it.
@@ -47,8 +47,8 @@ class Domain:
 
     @classmethod
     def of(cls, problem: Problem) -> Domain:
-        score_dtype = torch.float64 if problem.query.dtype == torch.float64 else torch.float32
-        return cls(problem.sizes, problem.batch, problem.heads, problem.q_len, problem.kv_len, score_dtype)
+        dtype = score_dtype(problem.query.dtype)
+        return cls(problem.sizes, problem.batch, problem.heads, problem.q_len, problem.kv_len, dtype)
 
     def extent(self, name: str) -> Size | None:
         """The bound of the index `name`, and of those named after it, such as "q_first"."""

@@ -13,16 +13,17 @@ import sympy
 import torch
 from torch.utils._sympy.functions import FloorDiv, Max, Min
 
-from flexind.templates.entry import triton_launch, view
+from flexind.templates.entry import triton_launch
 from flexind.templates.launch import Launch, Pointer, Scalar
+from flexind.templates.lists import lists_of
 from flexind.templates.mods.ranges import Domain
 from flexind.templates.mods.rectangles import rectangle_tests
 from flexind.templates.mods.triton import BoundMod, bind, bind_nodes
 from flexind.templates.plan.estimate import middle_line
-from flexind.templates.plan.kernel import RECORD, Batch, List, Plan, plan_line
+from flexind.templates.plan.kernel import RECORD, Batch, Plan, plan_line
 from flexind.templates.plan.words import WORDS_PER_ROW, Rule, Side
 from flexind.templates.problem import Problem, Unsupported
-from flexind.templates.tensor import Size, Tensor, ceil_div
+from flexind.templates.tensor import Size, Tensor, ceil_div, divides
 from flexind.templates.triton_compat import mend_interpreter
 
 mend_interpreter()
@@ -101,7 +102,7 @@ def plan(problem: Problem, tiling: Tiling) -> Planned:
     arguments = {
         **dict(zip(("plan", "rule"), records_for(writes=True), strict=True)),
         "bounds": _bounds(problem),
-        "lists": _lists(problem, holds_keys),
+        "lists": lists_of(problem, by_query=not holds_keys),
         "heads": Scalar(heads),
         "flags": Pointer(flags, writes=True),
         "batch": batch,
@@ -122,14 +123,7 @@ def plan(problem: Problem, tiling: Tiling) -> Planned:
 
 
 def _side(problem: Problem, length: Size, tile: int, block: int | None) -> Side:
-    return Side(Scalar(length), tile, block or tile, not problem.sizes.known(sympy.Eq(sympy.Mod(length, tile), 0)))
-
-
-def _lists(problem: Problem, holds_keys: bool) -> tuple[List, ...]:
-    return tuple(
-        List(view(listed.counts, problem.sizes), view(listed.indices, problem.sizes), Scalar(listed.indices.sizes[3]))
-        for listed in problem.block_lists(by_query=not holds_keys)
-    )
+    return Side(Scalar(length), tile, block or tile, not divides(tile, length, problem.sizes))
 
 
 def _bounds(problem: Problem) -> BoundMod | None:

@@ -5,10 +5,11 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from flexind.templates.entry import Value, View
+from flexind.templates.entry import Value
+from flexind.templates.lists import FULL, PARTIAL, UNLISTED, append, list_row
 from flexind.templates.mods.triton import BoundMod
 from flexind.templates.plan import words as bits
-from flexind.templates.plan.words import FULL, PARTIAL, UNLISTED, WORDS_PER_ROW, Rule
+from flexind.templates.plan.words import WORDS_PER_ROW, Rule
 
 RECORD = tl.constexpr(4)
 _CHUNK = tl.constexpr(512)
@@ -33,12 +34,6 @@ class Plan(NamedTuple):
     head_stride: Value
 
 
-class List(NamedTuple):
-    counts: Value
-    indices: Value
-    entries: Value
-
-
 class Batch(NamedTuple):
     """What a program evaluates at once. Both are powers of two."""
 
@@ -61,12 +56,6 @@ def step_at(plan: Plan, plan_line: tl.tensor, masked: tl.tensor, place: tl.tenso
 @triton.jit
 def words_at(plan: Plan, rule: Rule, plan_line: tl.tensor, place: tl.tensor) -> tl.tensor:
     return plan.words + (plan_line.to(tl.int64) * plan.capacity + place) * (rule.held.tile * WORDS_PER_ROW)
-
-
-@triton.jit
-def list_row(view: View, b: tl.tensor, h: tl.tensor, block: tl.tensor) -> tl.tensor:
-    head = view.base + b.to(tl.int64) * view.strides[0] + h.to(tl.int64) * view.strides[1]
-    return head + block.to(tl.int64) * view.strides[2]
 
 
 @triton.jit
@@ -139,13 +128,6 @@ def _classify(
 
 
 @triton.jit
-def _append(steps: tl.tensor, count: tl.tensor, step: tl.tensor, chosen: tl.tensor) -> tl.tensor:
-    places = tl.cumsum(chosen.to(tl.int32), 0)
-    tl.store(steps + count + places - 1, step, chosen)
-    return count + tl.sum(chosen.to(tl.int32))
-
-
-@triton.jit
 def _decide(
     plan: Plan,
     rule: Rule,
@@ -178,8 +160,8 @@ def _decide(
     slot = masked + tl.cumsum((is_masked & (word == 0)).to(tl.int32), 0) - 1
     stored = (offsets < rule.held.tile) & (is_masked & (slot < plan.capacity))[None, :]
     tl.store((words_at(plan, rule, at, slot) + word)[None, :] + offsets * WORDS_PER_ROW, words, stored)
-    masked = _append(masked_steps, masked, step, is_masked & (word == 0))
-    return masked, _append(full_steps, full, step, (found == _KEPT) & (word == 0))
+    masked = append(masked_steps, masked, step, is_masked & (word == 0))
+    return masked, append(full_steps, full, step, (found == _KEPT) & (word == 0))
 
 
 @triton.jit
@@ -234,8 +216,8 @@ def plan_line(
         # A query's last keys come first. Most masks keep some of them for every row, which sets the softmax's shift.
         steps = places if rule.holds_keys else plan.line_steps - 1 - places
         some, every = _classify(rule, bounds, b, h, at, line, tl.where(present, steps, 0), present)
-        undecided = _append(masked_steps, undecided, steps, some & ~every)
-        full = _append(full_steps, full, steps, every)
+        undecided = append(masked_steps, undecided, steps, some & ~every)
+        full = append(full_steps, full, steps, every)
     tl.debug_barrier()
 
     masked = 0

@@ -10,9 +10,9 @@ import triton
 import triton.language as tl
 
 from flexind.templates.entry import Value
+from flexind.templates.lists import FULL, PARTIAL
 
 WORDS_PER_ROW = tl.constexpr(4)
-UNLISTED, PARTIAL, FULL = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
 
 
 class Side(NamedTuple):

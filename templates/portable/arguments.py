@@ -14,15 +14,16 @@ from torch.utils._sympy.functions import Min
 from flexind.templates.device import Device, Vendor
 from flexind.templates.entry import Multiple, Value, View, view
 from flexind.templates.launch import Descriptor, Scalar
+from flexind.templates.lists import lists_of
 from flexind.templates.mods import fold
 from flexind.templates.mods.triton import bind
 from flexind.templates.portable.config import Shape, Tiling, defers_loads, operand_dtype, part_widths, precision
 from flexind.templates.portable.forward_kernel import Inputs, Results
 from flexind.templates.portable.scores import Scoring
 from flexind.templates.portable.tiles import Matrix
-from flexind.templates.portable.walk import Axis, List, Order, Walk
-from flexind.templates.problem import Forward, Problem, Unsupported
-from flexind.templates.tensor import Size, Sizes, Tensor, ceil_div
+from flexind.templates.portable.walk import Axis, Order, Walk
+from flexind.templates.problem import Forward, Problem, Unsupported, score_dtype
+from flexind.templates.tensor import Size, Sizes, Tensor, ceil_div, divides
 
 _LARGEST_HEAD_DIM = 512
 _LARGEST_PLAIN_BLOCK = 1024
@@ -38,14 +39,6 @@ def check_supported(problem: Problem) -> None:
             raise Unsupported(f"it takes floating-point tensors, not {tensor.dtype}")
     if problem.device.vendor is Vendor.NVIDIA and int(problem.device.arch.removeprefix("sm_")) < 80:
         raise Unsupported(f"it needs sm_80 or later, and this device is {problem.device.arch}")
-
-
-def score_dtype(problem: Problem) -> torch.dtype:
-    return torch.float64 if problem.query.dtype == torch.float64 else torch.float32
-
-
-def divides(divisor: int, size: Size, sizes: Sizes) -> bool:
-    return sizes.known(sympy.Eq(sympy.Mod(size, divisor), 0))
 
 
 def _converts(device: Device, dtype: torch.dtype) -> bool:
@@ -154,7 +147,7 @@ def scoring(problem: Problem, *, checks: bool = True) -> Scoring:
         prescale=float(prescale),
         bounded=not exponent.unbounded,
         to_log2=exponent.factor,
-        dtype=_TRITON_NAMES[score_dtype(problem)],
+        dtype=_TRITON_NAMES[score_dtype(problem.query.dtype)],
         precision=precision(problem),
         score_mod=score_mod and bind(score_mod, problem.sizes, kind="score", fast=approximates(problem)),
         mask_mod=mask_mod and bind(mask_mod, problem.sizes, kind="mask"),
@@ -198,15 +191,12 @@ def stepped_axis(length: Size, block: int, tile: int, sizes: Sizes) -> Axis:
 
 def walk(problem: Problem, held_tile: int, step: int, *, by_query: bool) -> tuple[Walk, Size]:
     """The walk, and the number of held tiles of a head."""
-    sizes, sparsity = problem.sizes, problem.sparsity
-    sides = [(problem.q_len, sparsity and sparsity.q_block), (problem.kv_len, sparsity and sparsity.kv_block)]
+    sizes = problem.sizes
+    sides = list(zip((problem.q_len, problem.kv_len), problem.blocks, strict=True))
     (held_length, held_block), (stepped_length, stepped_block) = sides if by_query else sides[::-1]
-    lists = tuple(
-        List(view(listed.counts, sizes), view(listed.indices, sizes), Scalar(listed.indices.sizes[3]))
-        for listed in problem.block_lists(by_query=by_query)
-    )
     held = held_axis(held_length, held_block or held_tile, held_tile, sizes)
     stepped = stepped_axis(stepped_length, stepped_block or step, step, sizes)
+    lists = lists_of(problem, by_query=by_query)
     return Walk(held, stepped, lists), held_tiles(held_length, held_block or held_tile, held_tile)
 
 

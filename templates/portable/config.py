@@ -78,7 +78,7 @@ class Shape:
     @classmethod
     def of(cls, problem: Problem, score_grad: Mod | None = None) -> Shape:
         dtype = operand_dtype(problem)
-        q_block, kv_block = (problem.sparsity.q_block, problem.sparsity.kv_block) if problem.sparsity else (None, None)
+        q_block, kv_block = problem.blocks
         tensor_cores = dtype.itemsize == 2 or precision(problem) != "ieee"
         mod_tiles = _tile_loads(problem.score_mod) + min(_tile_loads(problem.mask_mod), 1)
         dims = sum(part_widths(problem.qk_dim)), sum(part_widths(problem.v_dim))

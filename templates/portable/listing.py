@@ -9,7 +9,7 @@ from flexind.templates.block_mask.request import Request, Side
 from flexind.templates.mods.ranges import Domain
 from flexind.templates.portable.steps import Steps
 from flexind.templates.problem import BlockList, BlockLists, Problem
-from flexind.templates.tensor import Size, Tensor, ceil_div
+from flexind.templates.tensor import Size, Tensor, broadcast, ceil_div
 
 _BLOCK = 128
 
@@ -38,8 +38,7 @@ def _side(length: Size) -> Side:
 
 def _broadcast(problem: Problem, lists: BlockLists) -> BlockLists:
     def tensor(narrow: Tensor) -> Tensor:
-        strides = tuple(0 if size == 1 else stride for size, stride in zip(narrow.sizes, narrow.strides, strict=True))
-        return replace(narrow, sizes=(problem.batch, problem.heads, *narrow.sizes[2:]), strides=strides)
+        return broadcast(narrow, (problem.batch, problem.heads, *narrow.sizes[2:]))
 
     def listed(narrow: BlockList) -> BlockList:
         return BlockList(tensor(narrow.counts), tensor(narrow.indices))

@@ -27,7 +27,7 @@ from flexind.templates.portable.exact_sums import ExactSums
 from flexind.templates.portable.listing import with_lists
 from flexind.templates.portable.steps import Steps
 from flexind.templates.portable.walk import Axis
-from flexind.templates.problem import Backward, Forward, Problem
+from flexind.templates.problem import Backward, Forward, Problem, score_dtype
 from flexind.templates.tensor import Size, Tensor, ceil_div
 
 
@@ -101,11 +101,11 @@ def _query_steps(call: Backward, tiling: Tiling, rows: Rows) -> Steps:
 def _per_row(problem: Problem, name: str) -> Tensor:
     # Tensor maps need rows of a multiple of 16 bytes.
     sizes = (problem.batch, problem.heads, 4 * ceil_div(problem.q_len, 4))
-    return Tensor.contiguous(name, arguments.score_dtype(problem), sizes)
+    return Tensor.contiguous(name, score_dtype(problem.query.dtype), sizes)
 
 
 def _bound_gradient(problem: Problem, mod: Mod | None) -> object:
-    if mod is None or (mod.result.op == "argument" and mod.result.value == "grad" and not mod.scatters):
+    if mod is None or mod.passes_gradient:
         return None
     if arguments.folds_scale(problem):
         mod = fold.on_products(mod, problem.scale)

@@ -12,6 +12,7 @@ import triton
 import triton.language as tl
 
 from flexind.templates.entry import Value
+from flexind.templates.lists import list_row
 
 
 class Matrix(NamedTuple):
@@ -55,9 +56,7 @@ def dtype_named(name: str) -> tl.dtype:
 
 @triton.jit
 def addresses(tensor: tl.tuple, lanes: Lanes) -> tl.tensor:
-    """Where each lane's row begins, in a tensor whose first axes are batch, head and position."""
-    head = tensor.base + lanes.b.to(tl.int64) * tensor.strides[0] + lanes.h.to(tl.int64) * tensor.strides[1]
-    return head + lanes.index.to(tl.int64) * tensor.strides[2]
+    return list_row(tensor, lanes.b, lanes.h, lanes.index)
 
 
 @triton.jit

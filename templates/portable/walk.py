@@ -11,7 +11,8 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from flexind.templates.entry import Value, View
+from flexind.templates.entry import Value
+from flexind.templates.lists import list_row
 from flexind.templates.portable.tiles import Lanes
 
 
@@ -28,12 +29,6 @@ class Axis(NamedTuple):
     """The most blocks that a step meets."""
     ragged: Value
     """A tile may have padding lanes, other than those after the last of a line's gathered blocks."""
-
-
-class List(NamedTuple):
-    counts: Value
-    indices: Value
-    entries: Value
 
 
 class Walk(NamedTuple):
@@ -94,12 +89,6 @@ def held_lanes(axis: Axis, b: tl.tensor, h: tl.tensor, tile: tl.tensor) -> tuple
     """The lanes of a tile, and the line that they lie in."""
     start, end = held_span(axis, tile)
     return _lanes(axis, b, h, start, end), tile // axis.tiles_per_block
-
-
-@triton.jit
-def list_row(view: View, b: tl.tensor, h: tl.tensor, line: tl.tensor) -> tl.tensor:
-    head = view.base + b.to(tl.int64) * view.strides[0] + h.to(tl.int64) * view.strides[1]
-    return head + line.to(tl.int64) * view.strides[2]
 
 
 @triton.jit
