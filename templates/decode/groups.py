@@ -13,42 +13,20 @@ import triton.language as tl
 
 from flexind.templates.entry import view
 from flexind.templates.launch import Pointer, Scalar
-from flexind.templates.lists import FULL, PARTIAL, UNLISTED, append, list_row
+from flexind.templates.lists import FULL, PARTIAL, UNLISTED, append, list_row, lists_of, spread
 from flexind.templates.mods.build import Term, argument, load
 from flexind.templates.mods.program import INDICES, Mod
-from flexind.templates.portable import arguments
 from flexind.templates.portable.errors import BAD_BLOCK, Errors, checked_launch, report
-from flexind.templates.portable.steps import Steps
-from flexind.templates.portable.walk import Line, Walk, open_line
 from flexind.templates.problem import BlockList, BlockLists, Problem, Sparsity
+from flexind.templates.steps import Steps
 from flexind.templates.tensor import Tensor, ceil_div
 
 _AT_ONCE = tl.constexpr(1024)
 
 
 @triton.jit
-def _spread(walk: Walk, line: Line, states: tl.tensor, blocks: tl.tensor) -> tl.tensor:
-    """Writes one head's state of every block, and returns whether its lists are bad."""
-    bad = line.bad
-    for start in range(0, blocks, _AT_ONCE):
-        block = start + tl.arange(0, _AT_ONCE)
-        tl.store(states + block, UNLISTED, block < blocks)
-    for kind in tl.static_range(len(walk.lists)):
-        tl.debug_barrier()
-        count = line.partial if kind == 0 else line.blocks - line.partial
-        for start in range(0, count, _AT_ONCE):
-            entry = start + tl.arange(0, _AT_ONCE)
-            stride = walk.lists[kind].indices.strides[3]
-            block = tl.load(line.pointers[kind] + entry.to(tl.int64) * stride, entry < count, other=0)
-            inside = (block >= 0) & (block < blocks)
-            tl.store(states + block, PARTIAL + kind, inside & (entry < count))
-            bad |= tl.min(inside.to(tl.int32)) == 0
-    return bad
-
-
-@triton.jit
 def unite(
-    walk: Walk,
+    lists: tl.tuple,
     states: tl.tensor,
     counts: tl.tuple,
     indices: tl.tuple,
@@ -63,7 +41,7 @@ def unite(
     bad = b < 0
     for member in range(group):
         h = first_head + member
-        bad |= _spread(walk, open_line(walk, b, h, row), list_row(states, b, h, row), blocks)
+        bad |= spread(lists, b, h, row, list_row(states, b, h, row), blocks)
     tl.debug_barrier()
     partial, full = tl.zeros_like(b), tl.zeros_like(b)
     for start in range(0, blocks, _AT_ONCE):
@@ -90,11 +68,13 @@ def with_group_lists(problem: Problem) -> tuple[Problem, Steps]:
     counts = [Tensor.contiguous(f"group_{kind}_counts", torch.int32, sizes) for kind in ("partial", "full")]
     indices = [Tensor.contiguous(f"group_{kind}", torch.int32, (*sizes, blocks)) for kind in ("partial", "full")]
     tree = {
-        "walk": arguments.walk(problem, sparsity.q_block, sparsity.kv_block, by_query=True)[0],
+        "lists": lists_of(problem, by_query=True),
         "states": view(states, problem.sizes, writes=True),
         "counts": tuple(Pointer(tensor, writes=True) for tensor in counts),
         "indices": tuple(Pointer(tensor, writes=True) for tensor in indices),
-        **{"kv_heads": Scalar(problem.kv_heads), "lines": Scalar(lines), "blocks": Scalar(blocks)},
+        "kv_heads": Scalar(problem.kv_heads),
+        "lines": Scalar(lines),
+        "blocks": Scalar(blocks),
         "group": problem.group,
     }
     steps = checked_launch("decode_lists", unite, tree, counts[0].numel, possible=True, deferred=False, shared=True)

@@ -20,9 +20,9 @@ from flexind.templates.portable.config import Pass, Shape, power_of_two_from, va
 from flexind.templates.portable.errors import checked_launch
 from flexind.templates.portable.forward_kernel import Inputs
 from flexind.templates.portable.listing import with_lists
-from flexind.templates.portable.steps import Steps
 from flexind.templates.portable.walk import Walk
 from flexind.templates.problem import Forward, Problem, Unsupported, score_dtype
+from flexind.templates.steps import Steps
 from flexind.templates.tensor import Size, Tensor, ceil_div
 
 _MOST_QUERIES = 64

@@ -16,11 +16,12 @@ from flexind.templates.hopper.query_gradient import Target
 from flexind.templates.launch import Descriptor, Launch, Pointer, Recipe, Scalar
 from flexind.templates.plan import Planned, Tiling, plan
 from flexind.templates.portable.recipes import recomputed_statistics
-from flexind.templates.portable.steps import Steps
 from flexind.templates.problem import Backward, Problem, Unsupported
+from flexind.templates.steps import Steps
 from flexind.templates.tensor import Size, Tensor, ceil_div
 
-_MOST_DIRECT_SHARES = 4
+MOST_DIRECT_SHARES = 4
+PASS_WARPS = 8
 _WIDE_COLUMNS = rows.WIDE_COLUMNS.value
 
 
@@ -52,7 +53,7 @@ def backward(call: Backward, config: BackwardConfig | None = None) -> Recipe:
         rounded = replace(problem, score_mod=mods.as_computed, scale=1.0) if mods.as_computed else problem
         recomputing, log2_mass, peaks = recomputed_statistics(replace(call, problem=rounded))
         call = replace(call, lse_log2=log2_mass)
-    launches = [planned.launch, *mods.before, *recomputing.launches, _prepare(call, config, scratch, peaks)]
+    launches = [*planned.launches, *mods.before, *recomputing.launches, _prepare(call, config, scratch, peaks)]
     launches += [_main(call, config, planned, mods, scratch), _round(call, config, scratch), *mods.after]
     if sharers > 1:
         launches.append(_sum_groups(call, scratch, sharers))
@@ -137,7 +138,7 @@ def _main(
         "config": config,
     }
     body = split_backward_kernel.backward if split else backward_kernel.backward
-    return triton_launch("hopper_backward", body, tree, (blocks,), language="gluon", num_warps=4, maxnreg=168)
+    return arguments.launch("hopper_backward", body, tree, blocks, 168)
 
 
 def _matrix(problem: Problem, tensor: Tensor, *, writes: bool = False) -> rows.Matrix:
@@ -149,15 +150,14 @@ def _pass(name: str, body: Any, tensor: Tensor, step: int, tree: dict[str, Value
     """A launch with one program for every `step` rows of `tensor`."""
     batch, heads, length = tensor.sizes[:3]
     programs: Size = batch * heads * ceil_div(length, step)
-    return triton_launch(
-        name, body, {"steps": rows.Steps(Scalar(heads), Scalar(length), step), **tree}, (programs,), num_warps=8
-    )
+    steps = rows.Steps(Scalar(heads), Scalar(length), step)
+    return triton_launch(name, body, {"steps": steps, **tree}, (programs,), num_warps=PASS_WARPS, launch_pdl=True)
 
 
 def _prepare(call: Backward, config: BackwardConfig, scratch: _Scratch, peaks: Tensor | None) -> Launch:
     problem, sparsity = call.problem, call.problem.sparsity
     counts = tuple(view(listed.counts, problem.sizes) for listed in problem.block_lists(by_query=True))
-    most_direct = -1 if config.keys == ROWS else _MOST_DIRECT_SHARES
+    most_direct = -1 if config.keys == ROWS else MOST_DIRECT_SHARES
     blocks = (sparsity.q_block, sparsity.kv_block // config.keys) if sparsity else (1, 1)
     tree = {
         "out": _matrix(problem, call.out),

@@ -12,7 +12,7 @@ import triton.language as tl
 
 from flexind.templates.entry import Value, triton_launch
 from flexind.templates.launch import Pointer, Scalar
-from flexind.templates.portable.steps import Steps
+from flexind.templates.steps import Steps
 from flexind.templates.tensor import Size, Tensor, ceil_div
 
 BAD_BLOCK = tl.constexpr(1)

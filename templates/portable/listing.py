@@ -7,8 +7,8 @@ from dataclasses import replace
 from flexind.templates.block_mask import gpu
 from flexind.templates.block_mask.request import Request, Side
 from flexind.templates.mods.ranges import Domain
-from flexind.templates.portable.steps import Steps
 from flexind.templates.problem import BlockList, BlockLists, Problem
+from flexind.templates.steps import Steps
 from flexind.templates.tensor import Size, Tensor, broadcast, ceil_div
 
 _BLOCK = 128

@@ -25,9 +25,9 @@ from flexind.templates.portable.config import (
 from flexind.templates.portable.errors import checked_launch
 from flexind.templates.portable.exact_sums import ExactSums
 from flexind.templates.portable.listing import with_lists
-from flexind.templates.portable.steps import Steps
 from flexind.templates.portable.walk import Axis
 from flexind.templates.problem import Backward, Forward, Problem, score_dtype
+from flexind.templates.steps import Steps
 from flexind.templates.tensor import Size, Tensor, ceil_div
 
 

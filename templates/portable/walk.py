@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 
 from flexind.templates.entry import Value
-from flexind.templates.lists import list_row
+from flexind.templates.lists import list_count, list_row
 from flexind.templates.portable.tiles import Lanes
 
 
@@ -102,9 +102,8 @@ def open_line(walk: Walk, b: tl.tensor, h: tl.tensor, line: tl.tensor) -> Line:
     else:
         blocks = tl.zeros_like(b)
         for kind in tl.static_range(len(walk.lists)):
-            stated = tl.load(list_row(walk.lists[kind].counts, b, h, line))
-            count = tl.minimum(tl.maximum(stated, 0), walk.lists[kind].entries).to(tl.int32)
-            bad |= count != stated
+            count, bad_count = list_count(walk.lists[kind], b, h, line)
+            bad |= bad_count
             blocks += count
             pointers += (list_row(walk.lists[kind].indices, b, h, line),)
             if kind == 0:
