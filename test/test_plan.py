@@ -74,7 +74,7 @@ def test_a_plan_holds_exactly_the_mask(make_mask, tiling, undecided, monkeypatch
     call = RawCall(describe_device(query.device), query, key, value, mask.to(query.device))
     monkeypatch.setattr("flexind.templates.plan.middle_line", lambda _: Line(0, undecided))
     planned = plan(call.problem, tiling)
-    run = BoundRecipe(Recipe("plan", tiling, (planned.launch,), planned.scratch), call.tensors)
+    run = BoundRecipe(Recipe("plan", tiling, planned.launches, planned.scratch), call.tensors)
     run()
 
     records = run.tensors["plan_records"].view(-1, int(planned.lines), 4)

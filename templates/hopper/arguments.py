@@ -5,8 +5,9 @@ from __future__ import annotations
 import torch
 from torch.utils._sympy.functions import Min
 
+from flexind.templates.entry import Value, triton_launch
 from flexind.templates.hopper.queue import Queue
-from flexind.templates.launch import Descriptor, Pointer, Scalar
+from flexind.templates.launch import Descriptor, Launch, Pointer, Scalar
 from flexind.templates.mods.program import in_order
 from flexind.templates.plan import Planned
 from flexind.templates.problem import Problem, Unsupported
@@ -38,6 +39,11 @@ def descriptors(
     if not (tensor.aligned and even and tensor.strides[3] == 1):
         raise Unsupported(f"the rows of {tensor.name} are not contiguous, or do not begin at multiples of 16 bytes")
     return tuple(Descriptor(tensor, (1, 1, rows, width), writes) for width in parts)
+
+
+def launch(name: str, body: Value, tree: dict[str, Value], blocks: Size, registers: int) -> Launch:
+    """Of a Gluon kernel, whose threads begin with this many registers."""
+    return triton_launch(name, body, tree, (blocks,), language="gluon", num_warps=4, maxnreg=registers, launch_pdl=True)
 
 
 def queue(problem: Problem, planned: Planned, heads: Size, *, step_bytes: int, sharing: int) -> tuple[Queue, Size]:

@@ -27,6 +27,7 @@ from flexind.templates.hopper.queue import Job, Queue
 from flexind.templates.hopper.scores import Place, Scores, add_to_table, mask_words, start_products
 from flexind.templates.hopper.tiles import ROWS
 from flexind.templates.mods.triton import BoundMod
+from flexind.templates.overlap import follow_previous_kernel
 from flexind.templates.triton_compat import thread_barrier
 
 CONSUMERS = gl.constexpr(2)
@@ -230,6 +231,7 @@ def backward(
     both = gl.allocate_shared_memory(dtype, [2, config.keys, config.queries], gl.NVMMASharedLayout(128, 16))
     first = Buffers(both, gl.allocate_shared_memory(gl.float32, [ROWS, ROWS], gl.NVMMASharedLayout(128, 32)))
     second = Buffers(both, gl.allocate_shared_memory(gl.float32, [ROWS, ROWS], gl.NVMMASharedLayout(128, 32)))
+    follow_previous_kernel()
     gl.warp_specialize(
         [
             (_consumer, (outputs, rings, first, scores, score_grad, config, 0)),

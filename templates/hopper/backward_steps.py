@@ -16,7 +16,7 @@ from flexind.templates.hopper.ring import Ring
 from flexind.templates.hopper.rows import LOG2_E
 from flexind.templates.hopper.scores import Place, Scores, indices, modify
 from flexind.templates.mods.triton import BoundMod
-from flexind.templates.plan.kernel import Plan
+from flexind.templates.plan.layout import Plan
 from flexind.templates.triton_compat import tma_load
 
 _LSE, DELTA, _PEAK = gl.constexpr(0), gl.constexpr(1), gl.constexpr(2)

@@ -34,6 +34,19 @@ class ForwardConfig(NamedTuple):
     """Whether long runs of masked steps get a loop of their own, which takes a second to compile."""
 
 
+class ShortConfig(NamedTuple):
+    """Of the forward for lines of a few steps."""
+
+    keys: int
+    qk_parts: tuple[int, ...]
+    v_parts: tuple[int, ...]
+    stages: int
+    query_stages: int
+    heads_per_job: int
+    """Query heads that have one plan and one KV head."""
+    registers: int
+
+
 class BackwardConfig(NamedTuple):
     keys: int
     """128, or 64 for the kernel that splits dK from dV."""
@@ -92,6 +105,11 @@ def forward_config(problem: Problem, consumers: int | None = None) -> ForwardCon
     )
 
 
+def short_config(problem: Problem) -> ShortConfig:
+    heads = _shares_of_a_group(problem, holds_keys=False)[-1]
+    return ShortConfig(ROWS, _parts(problem.qk_dim), _parts(problem.v_dim), 3, min(heads, 2), heads, 168)
+
+
 def _fits_three(problem: Problem) -> bool:
     """Three consumers hide the softmax better where the products are short, but have 160 registers each."""
     return max(problem.qk_dim, problem.v_dim) <= 64 and problem.score_mod is None
@@ -145,9 +163,9 @@ def backward_alternatives(problem: Problem, scatters: bool) -> Iterator[Backward
     return (config._replace(heads_per_job=heads) for heads in _shares_of_a_group(problem)[:4])
 
 
-def _shares_of_a_group(problem: Problem) -> list[int]:
+def _shares_of_a_group(problem: Problem, *, holds_keys: bool = True) -> list[int]:
     """The heads of a job have one plan."""
-    most = 1 if varies(problem, "h", holds_keys=True) else problem.group
+    most = 1 if varies(problem, "h", holds_keys=holds_keys) else problem.group
     return [heads for heads in range(1, most + 1) if problem.group % heads == 0]
 
 

@@ -6,30 +6,19 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma, warpgroup_mma_wait
 
-from flexind.templates.entry import Value, View
-from flexind.templates.hopper import lanes, queue, ring, softmax, tiles
+from flexind.templates.entry import Value
+from flexind.templates.hopper import forward_ends, lanes, queue, ring, softmax, tiles
 from flexind.templates.hopper.config import ForwardConfig
+from flexind.templates.hopper.forward_ends import Inputs, Outputs
 from flexind.templates.hopper.queue import Job, Queue
 from flexind.templates.hopper.ring import Ring
 from flexind.templates.hopper.scores import Place, Scores, mask_words, modify, start_products
 from flexind.templates.hopper.softmax import Softmax
 from flexind.templates.hopper.tiles import ROWS
-from flexind.templates.lists import list_row
-from flexind.templates.plan.kernel import Plan
+from flexind.templates.overlap import follow_previous_kernel
+from flexind.templates.plan.layout import Plan
 
 _FEW_MASKED_STEPS = gl.constexpr(4)
-
-
-class Inputs(NamedTuple):
-    query: Value
-    key: Value
-    value: Value
-
-
-class Outputs(NamedTuple):
-    out: Value
-    lse_log2: Value
-    max_log2: Value
 
 
 class Team(NamedTuple):
@@ -97,26 +86,6 @@ def _loader(
 @gluon.jit
 def _place(job: Job, column: gl.tensor, config: ForwardConfig, consumer: gl.constexpr) -> Place:
     return Place(job.b, job.h, (job.line * config.consumers + consumer) * ROWS, column)
-
-
-@gluon.jit
-def _store_rows(view: View, values: gl.tensor, place: Place, length: gl.tensor) -> None:
-    rows = place.row + gl.arange(0, ROWS, values.type.layout)
-    gl.store(list_row(view, place.b, place.h, rows), values, rows < length)
-
-
-@gluon.jit
-def _store(outputs: Outputs, buffers: gl.tuple, out: gl.tuple, state: Softmax, place: Place, scores: Scores) -> None:
-    total, shift, length = gl.sum(state.total, 1), softmax.in_base_2(scores, state.shift), scores.rule.held.length
-    log_total = gl.inline_asm_elementwise("lg2.approx.ftz.f32 $0, $1;", "=f,f", [total], gl.float32, True, 1)
-    inverse = gl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=f,f", [total], gl.float32, True, 1)
-    tiles.store(
-        outputs.out, buffers, tiles.times_rows(out, gl.where(total == 0, 0.0, inverse)), place.b, place.h, place.row
-    )
-    # These come last, as the fence before a TMA store would wait for them.
-    _store_rows(outputs.lse_log2, shift + log_total, place, length)
-    if outputs.max_log2 is not None:
-        _store_rows(outputs.max_log2, gl.where(total == 0, float("-inf"), shift), place, length)
 
 
 @gluon.jit
@@ -194,7 +163,7 @@ def _any_turn(
         if config.query_in_registers:
             ring.arrive(rings.query, at.jobs - 1, True)
         if at.steps > 0:
-            _store(outputs, buffers, out, state, last, scores)
+            forward_ends.store(outputs, buffers, out, state, last, scores)
     products = warpgroup_mma_wait(0, deps=[started])
     ring.release(rings.key, at.steps, True)
     if at.job.length != queue.STOP:
@@ -267,14 +236,6 @@ def _consumer(
 
 
 @gluon.jit
-def _output_buffers(descriptors: gl.tuple, count: gl.constexpr) -> gl.tuple:
-    buffers: gl.tuple = ()
-    for part in gl.static_range(count):
-        buffers += (tiles.one_buffer(descriptors[part]),)
-    return buffers
-
-
-@gluon.jit
 def _member(
     inputs: Inputs,
     outputs: Outputs,
@@ -302,7 +263,8 @@ def forward(inputs: Inputs, outputs: Outputs, jobs: Queue, scores: Scores, confi
     )
     buffers: gl.tuple = ()
     for _consumer_number in gl.static_range(config.consumers):
-        buffers += (_output_buffers(outputs.out, config.output_buffers),)
+        buffers += (forward_ends.output_buffers(outputs.out, config.output_buffers),)
+    follow_previous_kernel()
     gl.warp_specialize(
         [(_member, (inputs, outputs, rings, buffers, jobs, scores, config, number)) for number in team.numbers],
         team.warps,

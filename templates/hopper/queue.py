@@ -12,8 +12,8 @@ from triton.experimental.gluon import language as gl
 from flexind.templates.entry import Value
 from flexind.templates.hopper import ring
 from flexind.templates.hopper.ring import Ring
-from flexind.templates.plan import kernel as planner
-from flexind.templates.plan.kernel import RECORD, Plan
+from flexind.templates.plan import layout as planned
+from flexind.templates.plan.layout import RECORD, Plan
 
 _LOOKAHEAD = gl.constexpr(2)
 STOP = gl.constexpr(-1)
@@ -57,7 +57,7 @@ def job_at(queue: Queue, plan: Plan, width: gl.tensor, ticket: gl.tensor) -> gl.
     within = ticket - first * plan.lines
     pair = first + within % (end - first)
     b, h = pair // queue.heads, pair % queue.heads
-    first_line = planner.first_line(plan, b, h)
+    first_line = planned.first_line(plan, b, h)
     at = (first_line + within // (end - first)).to(gl.int64)
     record = gl.load(plan.records + at * RECORD + ring.in_every_thread(RECORD))
     line = ring.field(record, 0)
@@ -66,7 +66,7 @@ def job_at(queue: Queue, plan: Plan, width: gl.tensor, ticket: gl.tensor) -> gl.
 
 @gluon.jit
 def step_at(plan: Plan, job: Job, place: gl.tensor) -> gl.tensor:
-    return gl.load(planner.step_at(plan, job.plan_line, job.masked, place), place < job.length, 0)
+    return gl.load(planned.step_at(plan, job.plan_line, job.masked, place), place < job.length, 0)
 
 
 @gluon.jit

@@ -70,8 +70,14 @@ def field(vector: gl.tensor, place: gl.constexpr) -> gl.tensor:
 @gluon.jit
 def claim(ring: Ring, count: gl.tensor, nbytes: gl.constexpr, note: gl.tuple = None) -> gl.shared_memory_descriptor:
     """Waits for a free slot. Returns the barrier on which `nbytes` must then arrive."""
+    mbarrier.wait(ring.empty.index(slot(ring, count)), _phase(ring, count) ^ 1)
+    return expect(ring, count, nbytes, note)
+
+
+@gluon.jit
+def expect(ring: Ring, count: gl.tensor, nbytes: gl.constexpr, note: gl.tuple = None) -> gl.shared_memory_descriptor:
+    """Claims a slot that is known to be free."""
     at = slot(ring, count)
-    mbarrier.wait(ring.empty.index(at), _phase(ring, count) ^ 1)
     if note is not None:
         places = in_every_thread(_NOTE)
         vector = places * 0

@@ -11,6 +11,7 @@ import triton.language as tl
 
 from flexind.templates.entry import Value, View
 from flexind.templates.lists import list_row
+from flexind.templates.overlap import follow_previous_kernel
 
 DIRECT = tl.constexpr(-1)
 WIDE_COLUMNS = tl.constexpr(32)
@@ -76,13 +77,14 @@ def _wide_piece(wide: Wide, number: tl.tensor, piece: Piece) -> tl.tensor:
 
 @triton.jit
 def _locate(steps: Steps) -> tl.tuple:
-    """The batch entry, head, first row, and the step's number in the buffers that have one entry a step."""
+    """The batch entry, head, first row, and the step's number in the buffers that have one entry a step.
+
+    The last rows come first, so that the first ones are in the L2 cache for the kernel that follows.
+    """
+    follow_previous_kernel()
+    program = tl.num_programs(0) - 1 - tl.program_id(0)
     count = tl.cdiv(steps.length, steps.rows)
-    h, step, b = (
-        tl.program_id(0) % steps.heads,
-        tl.program_id(0) // steps.heads % count,
-        tl.program_id(0) // steps.heads // count,
-    )
+    h, step, b = program % steps.heads, program // steps.heads % count, program // steps.heads // count
     return b, h, step * steps.rows, (b * steps.heads + h) * count + step
 
 

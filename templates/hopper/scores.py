@@ -10,7 +10,7 @@ from flexind.templates.hopper import lanes, queue, relative, tiles
 from flexind.templates.hopper.queue import Job
 from flexind.templates.hopper.relative import Table
 from flexind.templates.hopper.tiles import ROWS
-from flexind.templates.plan import kernel as planner
+from flexind.templates.plan import layout as planned
 from flexind.templates.plan import words as bits
 from flexind.templates.plan.words import WORDS_PER_ROW, Rule
 
@@ -49,7 +49,7 @@ def mask_words(scores: Scores, job: Job, h: gl.tensor, place: gl.tensor, consume
     if place >= job.masked:
         words = (rows + word) * 0 - (job.length > 0).to(gl.int32)
     elif place < scores.plan.capacity:
-        words = gl.load(planner.words_at(scores.plan, scores.rule, job.plan_line, place) + rows * WORDS_PER_ROW + word)
+        words = gl.load(planned.words_at(scores.plan, scores.rule, job.plan_line, place) + rows * WORDS_PER_ROW + word)
     else:
         step = queue.step_at(scores.plan, job, place)
         rows += job.line * scores.rule.held.tile

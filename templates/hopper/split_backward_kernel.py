@@ -24,6 +24,7 @@ from flexind.templates.hopper.queue import Job, Queue
 from flexind.templates.hopper.scores import Place, Scores, mask_words, start_products
 from flexind.templates.hopper.tiles import ROWS
 from flexind.templates.mods.triton import BoundMod
+from flexind.templates.overlap import follow_previous_kernel
 
 
 @gluon.jit
@@ -160,6 +161,7 @@ def backward(
     rings = backward_steps.make_rings(inputs, config, 1)
     handed = gl.allocate_shared_memory(inputs.key[0].dtype, [2, ROWS, ROWS], gl.NVMMASharedLayout(128, 16))
     first, second = tiles.one_buffer(outputs.grad_value[0]), tiles.one_buffer(outputs.grad_key[0])
+    follow_previous_kernel()
     gl.warp_specialize(
         [
             (_value_consumer, (outputs, rings, handed, first, scores, score_grad, config)),

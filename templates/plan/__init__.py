@@ -13,14 +13,16 @@ import sympy
 import torch
 from torch.utils._sympy.functions import FloorDiv, Max, Min
 
-from flexind.templates.entry import triton_launch
+from flexind.templates.entry import Value, triton_launch
 from flexind.templates.launch import Launch, Pointer, Scalar
 from flexind.templates.lists import lists_of
 from flexind.templates.mods.ranges import Domain
 from flexind.templates.mods.rectangles import rectangle_tests
 from flexind.templates.mods.triton import BoundMod, bind, bind_nodes
+from flexind.templates.overlap import can_overlap
+from flexind.templates.plan import kernel
 from flexind.templates.plan.estimate import middle_line
-from flexind.templates.plan.kernel import RECORD, Batch, Plan, plan_line
+from flexind.templates.plan.layout import RECORD, Plan
 from flexind.templates.plan.words import WORDS_PER_ROW, Rule, Side
 from flexind.templates.problem import Problem, Unsupported
 from flexind.templates.tensor import Size, Tensor, ceil_div, divides
@@ -28,6 +30,7 @@ from flexind.templates.triton_compat import mend_interpreter
 
 mend_interpreter()
 
+FEW_UNDECIDED, PROGRAMS_PER_MULTIPROCESSOR, WARPS, WARPS2, LIGHT, SHIFT = 4, 8, 8, 8, 16, 23
 _LEAST_CAPACITY = 16
 _BIT_BYTES_PER_QUERY_HEAD = 128
 _STEP_BYTES = 256 * 2**20
@@ -45,7 +48,7 @@ class Tiling:
 
 @dataclass(frozen=True)
 class Planned:
-    launch: Launch
+    launches: tuple[Launch, ...]
     scratch: tuple[Tensor, ...]
     plan: Plan
     rule: Rule
@@ -93,33 +96,28 @@ def plan(problem: Problem, tiling: Tiling) -> Planned:
     def records_for(*, writes: bool) -> tuple[Plan, Rule]:
         numbers = (capacity, lines, line_steps, heads if by_batch else 0, int(by_head))
         planned = Plan(*(Pointer(tensor, writes) for tensor in (records, steps, words)), *map(Scalar, numbers))
-        return planned, Rule(held, stepped, holds_keys, mask, states and Pointer(states, writes), spans)
+        return planned, Rule(held, stepped, holds_keys, mask, states and Pointer(states, writes), spans, LIGHT, SHIFT)
 
-    # A line's steps are evaluated one after another, so several at once pay where there may be many.
-    batch = Batch(
-        1 << (held.tile - 1).bit_length(), 4 if held.tile <= 128 and middle_line(problem).undecided > 4 else 1
-    )
-    arguments = {
-        **dict(zip(("plan", "rule"), records_for(writes=True), strict=True)),
-        "bounds": _bounds(problem),
-        "lists": lists_of(problem, by_query=not holds_keys),
-        "heads": Scalar(heads),
-        "flags": Pointer(flags, writes=True),
-        "batch": batch,
-    }
-    launch = triton_launch(
-        "plan",
-        plan_line,
-        arguments,
-        (all_lines,),
-        shared=True,
-        num_warps=8 if batch.steps == 1 else 16,
-        num_stages=1,
-        debug=True,
-        sanitize_overflow=False,
-    )
-    tensors = tuple(tensor for tensor in (records, steps, words, states, flags) if tensor is not None)
-    return Planned(launch, tensors, *records_for(writes=False), flags, lines)
+    written = dict(zip(("plan", "rule"), records_for(writes=True), strict=True)) | {"heads": Scalar(heads)}
+    tallies = scratch("tallies") if middle_line(problem).undecided > FEW_UNDECIDED else None
+    written["tallies"] = tallies and Pointer(tallies, writes=True)
+    listing = {"bounds": _bounds(problem), "lists": lists_of(problem, by_query=not holds_keys)}
+    listing["flags"] = Pointer(flags, writes=True)
+    launches = [_launch(problem, "plan", kernel.plan_line, written | listing, all_lines, 4 if tallies else WARPS)]
+    if tallies:
+        wanted = ceil_div(PROGRAMS_PER_MULTIPROCESSOR * problem.device.multiprocessors, all_lines)
+        each = Min(kernel.MOST_SHARERS.value, line_steps, wanted)
+        tree = written | {"sharers": Scalar(each)}
+        launches.append(_launch(problem, "plan_masks", kernel.decide_steps, tree, all_lines * each, WARPS2))
+    tensors = tuple(tensor for tensor in (records, steps, words, states, flags, tallies) if tensor is not None)
+    return Planned(tuple(launches), tensors, *records_for(writes=False), flags, lines)
+
+
+def _launch(problem: Problem, name: str, body: Value, tree: dict[str, Value], programs: Size, warps: int) -> Launch:
+    overlapped = can_overlap(problem.device)
+    options: dict[str, Value] = {"num_warps": warps, "num_stages": 1, "debug": True, "sanitize_overflow": False}
+    options |= {"launch_pdl": True} if overlapped else {}
+    return triton_launch(name, body, tree | {"overlapped": overlapped}, (programs,), shared=True, **options)
 
 
 def _side(problem: Problem, length: Size, tile: int, block: int | None) -> Side:

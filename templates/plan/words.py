@@ -36,6 +36,8 @@ class Rule(NamedTuple):
     """(line, held block within the line, stepped block), as the planner finds them in the lists. None without lists."""
     spans: Value
     """The most blocks that one line meets."""
+    light_steps: Value
+    rank_shift: Value
 
 
 @triton.jit
@@ -95,8 +97,8 @@ def evaluate(
     if rule.mask is None:
         words -= 1
     elif unrolled:
-        for bit in tl.static_range(bits):
-            words, faults = _with_bit(words, faults, rule, b, h, inside, columns, line * 0 + bit)
+        for bit in range(bits):
+            words, faults = _with_bit(words, faults, rule, b, h, inside, columns, bit)
     else:
         # Neither LLVM nor ptxas unrolls a loop that it cannot count, and only LLVM can count shifts.
         bit, remaining = bits - 1, tl.minimum(rule.stepped.length, 1) << (bits - 1)
