@@ -12,16 +12,13 @@ from flexind.lowerings.options import Options
 from flexind.lowerings.report import Slower
 from flexind.lowerings.sizes import typical
 from flexind.templates.device import Device, Vendor
-from flexind.templates.problem import Unsupported
+from flexind.templates.problem import FEW_QUERIES, LARGEST_HEAD_DIM, Unsupported
 from flexind.templates.select import is_hopper
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-_LARGEST_HEAD_DIM = 512
 # Head dims up to which our kernels beat PyTorch's on sm_90.
 _WIDEST_TUNED = {torch.bfloat16: 256, torch.float16: 256, torch.float32: 64}
 _WORTH_PLANNING, _WORTH_PLANNING_TO_TRAIN = 4 * 10**9, 10**9
-
-FEW_QUERIES = 64
 
 
 @dataclass(frozen=True)
@@ -47,8 +44,8 @@ def check(call: Candidate, options: Options) -> None:
         raise Unsupported("it has dropout")
     if call.query.dtype not in _DTYPES:
         raise Unsupported(f"its dtype is {call.query.dtype}")
-    if max(call.query.shape[-1], call.value.shape[-1]) > _LARGEST_HEAD_DIM:
-        raise Unsupported(f"a head dim is above {_LARGEST_HEAD_DIM}")
+    if max(call.query.shape[-1], call.value.shape[-1]) > LARGEST_HEAD_DIM:
+        raise Unsupported(f"a head dim is above {LARGEST_HEAD_DIM}")
     if options.strict or options.sdpa == "flexind":
         return
     if options.sdpa == "fallback":

@@ -18,9 +18,9 @@ from flexind.lowerings import choice, report
 from flexind.lowerings.nodes import named_arguments, operator_of, positional, splice, traced
 from flexind.lowerings.operands import dim_order
 from flexind.lowerings.options import Options
-from flexind.lowerings.sdpa_operator import LOG2_E, sdpa, sdpa_backward
+from flexind.lowerings.sdpa_operator import sdpa, sdpa_backward
 from flexind.lowerings.sdpa_sources import ALIASES, plain_mask, unaliased, unrepeated
-from flexind.templates.problem import Unsupported
+from flexind.templates.problem import LOG2_E, Unsupported
 
 aten = torch.ops.aten
 

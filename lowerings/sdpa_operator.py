@@ -13,8 +13,7 @@ import torch
 from torch import Tensor
 
 from flexind.lowerings.operands import dim_order
-
-LOG2_E = math.log2(math.e)
+from flexind.templates.problem import LOG2_E
 
 # A row of a mask that lies wholly below this would drown the log of the row's sum in the log-sum-exp's rounding.
 _DROWNING = -1024.0

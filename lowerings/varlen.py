@@ -26,11 +26,10 @@ from flexind.lowerings.block_lists import sparsity_of
 from flexind.lowerings.nodes import named_arguments, traced
 from flexind.lowerings.operands import Operands, inline, once
 from flexind.lowerings.options import Options
-from flexind.lowerings.sdpa_operator import LOG2_E
 from flexind.templates.mods.build import argument, load
 from flexind.templates.mods.program import Mod
 from flexind.templates.mods.ranges import Domain, simplify
-from flexind.templates.problem import Problem, Unsupported
+from flexind.templates.problem import FEW_QUERIES, LOG2_E, Problem, Unsupported
 from flexind.templates.tensor import Size
 
 _KV_BLOCK = 128
@@ -64,7 +63,7 @@ class _Call:
 def forward(options: Options, arguments: dict[str, Any]) -> tuple:
     call = _Call.of(arguments)
     operands = _start(call, options, lse_rank=V.graph.current_node.meta["val"][1].dim())
-    decodes = call.seqused_k is not None and operands.sizes.hint(call.max_q) <= choice.FEW_QUERIES
+    decodes = call.seqused_k is not None and operands.sizes.hint(call.max_q) <= FEW_QUERIES
     padded = decodes or call.block_table is not None or call.num_splits == 1
     inputs = Inputs(*map(_heads_first, (call.query, call.key, call.value)))
     if attention.is_empty(operands, inputs):
@@ -110,6 +109,9 @@ def _start(call: _Call, options: Options, lse_rank: int) -> Operands:
     choice.check(choice.Candidate(query, key, value, trains=not V.graph.is_inference, max_q=queries), options)
     if lse_rank != 2:
         raise Unsupported("this build of torch pads varlen_attn's log-sum-exp to the longest sequence")
+    for name, cache in (("key", key), ("value", value)):
+        if cache.dtype != query.dtype and not (cache.is_floating_point() and cache.element_size() == 1):
+            raise ValueError(f"varlen_attn's {name} must be {query.dtype} as its query is, or fp8, not {cache.dtype}")
     _check_layout(operands, call)
     return operands
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -9,6 +10,13 @@ import torch
 from flexind.templates.device import Device
 from flexind.templates.mods.program import Mod
 from flexind.templates.tensor import Size, Sizes, Tensor
+
+LOG2_E = math.log2(math.e)
+"""Turns a natural logarithm, or an exponent of e, into base 2."""
+LARGEST_HEAD_DIM = 512
+"""Of the GPU kernels."""
+FEW_QUERIES = 64
+"""A forward with no more queries than this is a decoding step."""
 
 
 def score_dtype(query: torch.dtype) -> torch.dtype:

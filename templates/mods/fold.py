@@ -13,9 +13,8 @@ import torch
 
 from flexind.templates.mods.build import Term, argument, clamp, constant, rewrite, substitute, where
 from flexind.templates.mods.program import Mod, Node, in_order
-from flexind.templates.problem import Problem
+from flexind.templates.problem import LOG2_E, Problem
 
-LOG2_E = math.log2(math.e)
 _SCORE = argument("score", torch.float32)
 _ZERO = constant(0, torch.float32)
 
