@@ -21,11 +21,10 @@ from flexind.templates.portable.errors import checked_launch
 from flexind.templates.portable.forward_kernel import Inputs
 from flexind.templates.portable.listing import with_lists
 from flexind.templates.portable.walk import Walk
-from flexind.templates.problem import Forward, Problem, Unsupported, score_dtype
+from flexind.templates.problem import FEW_QUERIES, Forward, Problem, Unsupported, score_dtype
 from flexind.templates.steps import Steps
 from flexind.templates.tensor import Size, Tensor, ceil_div
 
-_MOST_QUERIES = 64
 _LEAST_KEYS = 256
 """A shorter job costs more to start and merge than it saves."""
 _INVARIANT_KEYS, _INVARIANT_JOBS = 1024, 32
@@ -63,8 +62,8 @@ def alternatives(call: Forward) -> list[DecodeConfig]:
 
 def _prepared(problem: Problem) -> tuple[Problem, Steps]:
     """The problem with the lists that the kernels walk: none, or one set for each KV head."""
-    if problem.sizes.hint(problem.q_len) > _MOST_QUERIES:
-        raise Unsupported(f"it is for at most {_MOST_QUERIES} queries")
+    if problem.sizes.hint(problem.q_len) > FEW_QUERIES:
+        raise Unsupported(f"it is for at most {FEW_QUERIES} queries")
     if problem.q_len == problem.kv_len and not sympy.sympify(problem.q_len).is_number:
         raise Unsupported("the queries grow with the keys")
     arguments.check_supported(problem)
@@ -78,7 +77,7 @@ def _is_ragged(problem: Problem) -> bool:
 
 
 def _default_config(problem: Problem) -> DecodeConfig:
-    queries = min(problem.sizes.hint(problem.q_len), problem.sparsity.q_block if problem.sparsity else _MOST_QUERIES)
+    queries = min(problem.sizes.hint(problem.q_len), problem.sparsity.q_block if problem.sparsity else FEW_QUERIES)
     plain = problem.sparsity is None and problem.score_mod is None and problem.key.dtype == problem.query.dtype
     return decode_config(problem.device, Shape.of(problem), problem.group, queries, plain=plain)
 

@@ -22,18 +22,17 @@ from flexind.templates.portable.forward_kernel import Inputs, Results
 from flexind.templates.portable.scores import Scoring
 from flexind.templates.portable.tiles import Matrix
 from flexind.templates.portable.walk import Axis, Order, Walk
-from flexind.templates.problem import Forward, Problem, Unsupported, score_dtype
+from flexind.templates.problem import LARGEST_HEAD_DIM, LOG2_E, Forward, Problem, Unsupported, score_dtype
 from flexind.templates.tensor import Size, Sizes, Tensor, ceil_div, divides
 
-_LARGEST_HEAD_DIM = 512
 _LARGEST_PLAIN_BLOCK = 1024
 _TRITON_NAMES = {torch.float16: "fp16", torch.bfloat16: "bf16", torch.float32: "fp32", torch.float64: "fp64"}
 _FP8 = (torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)
 
 
 def check_supported(problem: Problem) -> None:
-    if max(problem.qk_dim, problem.v_dim) > _LARGEST_HEAD_DIM:
-        raise Unsupported(f"head dims go up to {_LARGEST_HEAD_DIM}, and these are {problem.qk_dim} and {problem.v_dim}")
+    if max(problem.qk_dim, problem.v_dim) > LARGEST_HEAD_DIM:
+        raise Unsupported(f"head dims go up to {LARGEST_HEAD_DIM}, and these are {problem.qk_dim} and {problem.v_dim}")
     for tensor in (problem.query, problem.key, problem.value):
         if tensor.dtype not in (*_TRITON_NAMES, *_FP8):
             raise Unsupported(f"it takes floating-point tensors, not {tensor.dtype}")
@@ -133,9 +132,9 @@ def folds_scale(problem: Problem) -> bool:
 def _exponent(problem: Problem) -> tuple[float, fold.Exponent]:
     """The factor of the dot products, and the way from there to base-2 logits."""
     if problem.score_mod is None and problem.scale > 0:
-        return 1.0, fold.Exponent(problem.scale * fold.LOG2_E)
+        return 1.0, fold.Exponent(problem.scale * LOG2_E)
     if problem.score_mod is None or not folds_scale(problem):
-        return problem.scale, fold.Exponent(fold.LOG2_E, problem.score_mod, unbounded=True)
+        return problem.scale, fold.Exponent(LOG2_E, problem.score_mod, unbounded=True)
     return 1.0, fold.exponent(problem.score_mod, problem.scale, "kv", linear=False)
 
 

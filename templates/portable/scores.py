@@ -5,12 +5,13 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from flexind.templates import problem
 from flexind.templates.entry import Value
 from flexind.templates.portable.errors import BAD_INDEX
 from flexind.templates.portable.tiles import Lanes
 from flexind.templates.portable.walk import Step
 
-LOG2_E = tl.constexpr(1.4426950408889634)
+LOG2_E = tl.constexpr(problem.LOG2_E)
 MASKED = tl.constexpr(float("-inf"))
 
 
