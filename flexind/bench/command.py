@@ -20,6 +20,7 @@ from flexind.bench.chart import chart
 from flexind.bench.contenders import default_contenders, parse_contender
 from flexind.bench.costs import cost_rows
 from flexind.bench.measure import AttentionRow, Measurement, Row
+from flexind.bench.model import model_rows, model_workloads
 from flexind.bench.patterns import term_syntax
 from flexind.bench.workers import Schedule, measure_rows
 from flexind.bench.workloads import DTYPES, SYNTAX, Workload, parse_workload, standard_workloads
@@ -31,7 +32,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("rows", nargs="*", metavar="ROW", help="names of standard rows, or patterns such as 'causal*' (default: all)")
     terms = ", ".join([*term_syntax(), *DTYPES])
     add("--shape", action="append", default=[], help=f"your own row, {SYNTAX}, with any of {terms}; may be repeated")
-    add("--mode", choices=["flex", "sdpa", "costs"], default="flex", help="the function to compile, or the other costs")
+    modes = "compile flex_attention or SDPA alone, measure the costs beside kernels, or compile a whole model"
+    add("--mode", choices=["flex", "sdpa", "costs", "model"], default="flex", help=modes)
+    add("--layers", type=int, help="of the model (default: 16 on a GPU, 2 on a CPU)")
     contenders = "flexind[:OPTION=VALUE,...], stock, autotuned, sdpa, cudnn, fa2, fa3, fa4"
     add("--contenders", nargs="+", metavar="NAME", help=f"any of {contenders} (default: those that suit the device)")
     add_device_argument(parser)
@@ -47,10 +50,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace, parser: argparse.ArgumentParser) -> int:
     device = arguments.device
-    if arguments.list:
-        print(*(f"{workload.name}={workload.text}" for workload in standard_workloads(device)), sep="\n")
-        return 0
     try:
+        if arguments.list:
+            print(*(f"{row.name}={row.workload.text}" for row in _standard_rows(arguments)), sep="\n")
+            return 0
         rows, schedule = _rows(arguments), _schedule(arguments)
         contenders = [
             parse_contender(name) for name in dict.fromkeys(arguments.contenders or default_contenders(device))
@@ -79,13 +82,7 @@ def run(arguments: argparse.Namespace, parser: argparse.ArgumentParser) -> int:
 
 
 def _rows(arguments: argparse.Namespace) -> list[Row]:
-    device = arguments.device
-
-    def row(workload: Workload) -> Row:
-        return AttentionRow(workload, device, arguments.mode == "sdpa", not arguments.forward_only)
-
-    standard = cost_rows(device) if arguments.mode == "costs" else list(map(row, standard_workloads(device)))
-    by_name = {row.name: row for row in standard}
+    by_name = {row.name: row for row in _standard_rows(arguments)}
     patterns = [pattern for text in arguments.rows for pattern in text.split(",") if pattern]
     chosen: dict[str, Row] = {}
     for pattern in patterns or ([] if arguments.shape else ["*"]):
@@ -94,10 +91,29 @@ def _rows(arguments: argparse.Namespace) -> list[Row]:
         if not names:
             raise ValueError(f"no row matches {pattern!r}: the rows are {', '.join(by_name)}")
         chosen |= {name: by_name[name] for name in names}
-    rows = [*chosen.values(), *(row(parse_workload(text, device)) for text in arguments.shape)]
+    rows = [
+        *chosen.values(),
+        *_rows_of([parse_workload(text, arguments.device) for text in arguments.shape], arguments),
+    ]
     if len({row.name for row in rows}) < len(rows):
         raise ValueError("two rows have the same name")
     return rows
+
+
+def _standard_rows(arguments: argparse.Namespace) -> list[Row]:
+    if arguments.mode == "costs":
+        return cost_rows(arguments.device)
+    return _rows_of((model_workloads if arguments.mode == "model" else standard_workloads)(arguments.device), arguments)
+
+
+def _rows_of(workloads: Sequence[Workload], arguments: argparse.Namespace) -> list[Row]:
+    device, layers = arguments.device, arguments.layers
+    if layers is not None and (layers < 1 or arguments.mode != "model"):
+        raise ValueError("--layers must be at least 1, and needs --mode model")
+    if arguments.mode == "model":
+        layers = layers or (2 if device.type == "cpu" else 16)
+        return [row for workload in workloads for row in model_rows(workload, device, layers)]
+    return [AttentionRow(one, device, arguments.mode == "sdpa", not arguments.forward_only) for one in workloads]
 
 
 def _schedule(arguments: argparse.Namespace) -> Schedule:

@@ -80,20 +80,25 @@ def default_contenders(device: torch.device) -> list[str]:
     return [OURS, STOCK, "cudnn", "fa2", *(name for name, found in installed.items() if found)]
 
 
-def _compiled(task: Task, contender: Contender) -> Attention:
-    if task.through_sdpa:
-        function = contender.compile(_sdpa)
-        return Attention(functools.partial(function, **_sdpa_arguments(task)))
+def compilers_only(contender: Contender) -> None:
+    if contender.kind not in (OURS, STOCK):
+        raise NotApplicable
+
+
+def front_door(task: Task) -> tuple[Callable[..., Any], dict[str, Any]]:
+    """The function that a compiler gets, and its arguments beside query, key and value."""
     call = task.call
-    arguments: dict[str, Any] = {
-        "score_mod": call.score_mod,
-        "block_mask": call.block_mask,
-        "enable_gqa": call.group > 1,
-    }
+    if task.through_sdpa:
+        return _sdpa, _sdpa_arguments(task)
+    return flex_attention, {"score_mod": call.score_mod, "block_mask": call.block_mask, "enable_gqa": call.group > 1}
+
+
+def _compiled(task: Task, contender: Contender) -> Attention:
+    function, arguments = front_door(task)
     if contender.kind == "fa4":
         arguments["kernel_options"] = {"BACKEND": "FLASH"}
-    trains = contender.kind == OURS or call.query.device.type != "cpu"
-    return Attention(functools.partial(contender.compile(flex_attention), **arguments), trains)
+    trains = contender.kind == OURS or task.through_sdpa or task.call.query.device.type != "cpu"
+    return Attention(functools.partial(contender.compile(function), **arguments), trains)
 
 
 def _fa4(task: Task, contender: Contender) -> Attention:

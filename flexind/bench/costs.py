@@ -2,21 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-import importlib
-import multiprocessing
-import os
-import tempfile
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor
 
 import torch
-from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
+from torch.nn.attention.flex_attention import BlockMask, create_block_mask
 
 import flexind
 from flexind.bench import timing
 from flexind.bench.accuracy import Verdict
-from flexind.bench.contenders import OURS, STOCK, Contender, NotApplicable
+from flexind.bench.cold import ColdProcess, loading_seconds
+from flexind.bench.contenders import OURS, Contender, compilers_only
 from flexind.bench.inputs import make_block_mask, make_pattern
 from flexind.bench.measure import AttentionRow, Row, Trial, first_call
 from flexind.bench.workloads import Workload, parse_workload
@@ -36,6 +33,7 @@ def cost_rows(device: torch.device) -> list[Row]:
         BlockMaskRow(workload(f"block_mask_{short}=1,1,{short},1,causal,docs:150"), device),
         BlockMaskRow(workload(f"block_mask_{long}=1,1,{long},1,causal,docs:150"), device, stock_eager=False),
         HostRow(workload("host_time=1,2,128,64,causal"), device, backward=False),
+        HostRow(workload("host_time_training=1,2,128,64,causal"), device),
         FirstCallRow(workload(f"first_call={causal},causal"), device, backward=not on_cpu),
     ]
 
@@ -47,7 +45,7 @@ class BlockMaskRow:
         self.name, self.workload, self.device, self.stock_eager = workload.name, workload, device, stock_eager
 
     def trials(self, contender: Contender) -> Iterator[Trial]:
-        _compilers_only(contender)
+        compilers_only(contender)
         create = flexind.create_block_mask if contender.kind == OURS else create_block_mask
         shape, pattern = self.workload.shape, make_pattern(self.workload, self.device)
         expected = make_block_mask(shape, pattern, self.device)
@@ -63,7 +61,7 @@ class BlockMaskRow:
 
 class HostRow(AttentionRow):
     def trials(self, contender: Contender) -> Iterator[Trial]:
-        _compilers_only(contender)
+        compilers_only(contender)
         yield from super().trials(contender)
 
     def times(self, runs: Sequence[timing.Run]) -> list[float]:
@@ -74,34 +72,24 @@ class FirstCallRow:
     """Compiles in a new process with empty caches."""
 
     def __init__(self, workload: Workload, device: torch.device, backward: bool) -> None:
-        self.name, self.device = workload.name, device
+        self.name, self.workload, self.device = workload.name, workload, device
         self.row = AttentionRow(workload, device, backward=backward)
         self.phases: tuple[str, ...] = ("both" if backward else "forward",)
 
     def trials(self, contender: Contender) -> Iterator[Trial]:
-        _compilers_only(contender)
+        compilers_only(contender)
         yield Trial(functools.cache(functools.partial(self._cold_ms, contender)), [], 0)
 
     def times(self, runs: Sequence[timing.Run]) -> list[float]:
         return [run() for run in runs]
 
     def _cold_ms(self, contender: Contender) -> float:
-        context = multiprocessing.get_context("spawn")
-        with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(1, context) as pool:
-            return pool.submit(_first_calls_ms, self.row, contender, folder).result()
+        with contextlib.closing(ColdProcess(self.device)) as process:
+            return process.submit(_first_calls_ms, self.row, contender).result()
 
 
-def _first_calls_ms(row: AttentionRow, contender: Contender, cache: str) -> float:
-    os.environ.update(TORCHINDUCTOR_CACHE_DIR=cache, TRITON_CACHE_DIR=cache)
-    # Both compilers need Inductor, but only flexind's own import counts against it.
-    importlib.import_module("torch._inductor.compile_fx")
-    _, loading_s = first_call(lambda: contender.compile(flex_attention), row.device)
-    return 1000 * (loading_s + sum(trial.first_call_s for trial in row.trials(contender)))
-
-
-def _compilers_only(contender: Contender) -> None:
-    if contender.kind not in (OURS, STOCK):
-        raise NotApplicable
+def _first_calls_ms(row: AttentionRow, contender: Contender) -> float:
+    return 1000 * (loading_seconds(contender) + sum(trial.first_call_s for trial in row.trials(contender)))
 
 
 def _differences(actual: BlockMask, expected: BlockMask) -> int:

@@ -54,6 +54,7 @@ class Row(Protocol):
     """It is pickled for a worker process, so it makes its tensors when first asked."""
 
     name: str
+    workload: Workload
     device: torch.device
     phases: tuple[str, ...]
 

@@ -17,6 +17,7 @@ _CPU_REPEATS = 7
 _CPU_PATIENCE_MS = 4000
 _GPU_REPEATS = 11
 _HOST_REPEATS = 200
+_FINISHED_REPEATS, _FINISHED_MS = 3, 100
 _FLUSH_BYTES = 128 << 20
 _HEAD_START_CYCLES = (20_000_000, 200_000_000)
 _REST_SECONDS = 0.1
@@ -24,7 +25,7 @@ _REST_SECONDS = 0.1
 
 def run_times(runs: Sequence[Run], device: torch.device) -> list[float]:
     if device.type == "cpu":
-        return _best_of_interleaved(runs, _wall_ms)
+        return best_of_interleaved(runs, _wall_ms)
     flush = torch.zeros(_FLUSH_BYTES // 4, device=device)
     return [_gpu_ms(run, flush) for run in runs]
 
@@ -36,7 +37,15 @@ def host_times(runs: Sequence[Run], device: torch.device) -> list[float]:
         synchronize(device)
         return statistics.median(_wall_ms(run) for _ in range(_HOST_REPEATS))
 
-    return _best_of_interleaved(runs, host_ms)
+    return best_of_interleaved(runs, host_ms)
+
+
+def finished_ms(run: Run, device: torch.device) -> float:
+    """The median wall-clock time from a call until the device has finished it, whichever of the two is slower."""
+    times: list[float] = []
+    while len(times) < _FINISHED_REPEATS or sum(times) < _FINISHED_MS:
+        times.append(_wall_ms(lambda: (run(), synchronize(device))))
+    return statistics.median(times)
 
 
 def kernel_times(run: Run, device: torch.device) -> dict[str, float]:
@@ -52,23 +61,29 @@ def kernel_times(run: Run, device: torch.device) -> dict[str, float]:
 
 
 def peak_bytes(run: Run, device: torch.device) -> int | None:
-    """The most GPU memory that a call holds, its results included."""
+    """The most GPU memory that a call holds, its results included. None for a call made in another process."""
     if device.type == "cpu":
         return None
     gpu = torch.get_device_module(device)
     gpu.reset_peak_memory_stats()
     before = gpu.memory_allocated()
     run()
-    return gpu.max_memory_allocated() - before
+    return gpu.max_memory_allocated() - before or None
 
 
 def synchronize(device: torch.device) -> None:
     torch.get_device_module(device).synchronize()
 
 
-def _best_of_interleaved(runs: Sequence[Run], clock: Callable[[Run], float]) -> list[float]:
+def release_memory(device: torch.device) -> None:
+    """For the other processes on the device."""
+    if device.type != "cpu":
+        torch.get_device_module(device).empty_cache()
+
+
+def best_of_interleaved(runs: Sequence[Run], clock: Callable[[Run], float], rounds: int = _CPU_REPEATS) -> list[float]:
     times: list[list[float]] = [[] for _ in runs]
-    for _ in range(_CPU_REPEATS):
+    for _ in range(rounds):
         for run, so_far in zip(runs, times, strict=True):
             if len(so_far) < 2 or sum(so_far) < _CPU_PATIENCE_MS:
                 so_far.append(clock(run))

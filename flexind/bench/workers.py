@@ -12,6 +12,7 @@ from multiprocessing.connection import Connection, wait
 import torch
 import torch._inductor.config
 
+from flexind.bench import timing
 from flexind.bench.contenders import Contender
 from flexind.bench.measure import Bench, Measurement, Row
 
@@ -113,10 +114,9 @@ def _work(pipe: Connection, row: Row, contenders: Sequence[Contender], profile: 
     for contender in contenders:
         pipe.send((bench.measurements, contender.name))
         bench.prepare(contender)
-        if row.device.type != "cpu":
-            # After a fault every GPU call raises, and the measurements already say why.
-            with contextlib.suppress(RuntimeError):
-                torch.get_device_module(row.device).empty_cache()
+        # After a fault every GPU call raises, and the measurements already say why.
+        with contextlib.suppress(RuntimeError):
+            timing.release_memory(row.device)
     pipe.send((bench.measurements, None))
     with contextlib.suppress(EOFError):
         pipe.recv()
