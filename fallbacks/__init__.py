@@ -4,5 +4,6 @@ from flexind.fallbacks.eager import BoundRecipe
 from flexind.fallbacks.emission import emit, tunes
 from flexind.fallbacks.jit import cross_compile
 from flexind.fallbacks.package_inputs import check_package_inputs
+from flexind.fallbacks.runtime import expect
 
-__all__ = ["BoundRecipe", "check_package_inputs", "cross_compile", "emit", "tunes"]
+__all__ = ["BoundRecipe", "check_package_inputs", "cross_compile", "emit", "expect", "tunes"]

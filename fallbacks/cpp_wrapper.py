@@ -79,7 +79,7 @@ def _define_for_gpu(wrapper: Any, name: str, signature: Signature, arch: int) ->
             # Up front: on another GPU, Inductor's kernels would fail first and say less.
             check = f"flexind_check_device(&{name}_kernel, this->device_idx_)"
             wrapper.lines.insert(0, LateLines(lambda: [f"if ({check}) throw std::runtime_error(flexind_error());"]))
-    wrapper.define_kernel(name, gpu_function(name, signature, cuda.binary(signature, arch).result()), gpu=False)
+    wrapper.define_kernel(name, gpu_function(name, signature, cuda.binary(signature, arch)), gpu=False)
 
 
 def gpu_function(name: str, signature: Signature, binary: cuda.Binary) -> str:

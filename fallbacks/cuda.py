@@ -10,16 +10,14 @@ import struct
 import subprocess
 import tempfile
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch._inductor import codecache
-from torch._inductor.async_compile import get_compile_threads
 
-from flexind.fallbacks import jit
+from flexind.fallbacks import background
 from flexind.fallbacks.signature import Signature, Slot
 from flexind.templates.problem import Unsupported
 
@@ -67,30 +65,17 @@ def _parameter(slot: Slot, maps: list[dict[str, Any]]) -> tuple[int, ...]:
     return (*fields, *[0] * (_PARAMETER_FIELDS - len(fields)))
 
 
-def _compile(signature: Signature, arch: int) -> Binary:
+def binary(signature: Signature, arch: int) -> Binary:
     name = signature.kernel.name
     if len(signature.words) > _MAX_VALUES or sum(slot.kind == "descriptor" for slot in signature.slots) > _MAX_MAPS:
         raise Unsupported(f"{name} takes more than {_MAX_VALUES} values or {_MAX_MAPS} tensor maps")
-    compiled = jit.compile_for(signature, jit.Target("cuda", arch, 32))
-    meta = compiled.metadata
+    meta, cubin = background.finish(signature, arch)
     if meta.global_scratch_size or meta.profile_scratch_size:
         raise Unsupported(f"{name} needs Triton's own scratch memory, as it does under a profiler or sanitizer")
     maps = list(meta.tensordesc_meta or ())
     parameters = tuple(_parameter(slot, maps) for slot in signature.slots)
     launch = (32 * meta.num_warps, meta.shared, meta.num_ctas, meta.launch_cooperative_grid, meta.launch_pdl)
-    return Binary(meta.name, compiled.asm["cubin"], parameters, (len(parameters), arch, *map(int, launch)))
-
-
-@functools.cache
-def _threads() -> ThreadPoolExecutor:
-    """Triton releases the GIL in its passes and in ptxas, and threads need none of a worker process's imports."""
-    return ThreadPoolExecutor(get_compile_threads(), thread_name_prefix="flexind_compile")
-
-
-@functools.lru_cache(maxsize=256)
-def binary(signature: Signature, arch: int) -> Future[Binary]:
-    jit.function(signature.kernel)  # Imports the kernel's modules here: two threads that import at once can deadlock.
-    return _threads().submit(_compile, signature, arch)
+    return Binary(meta.name, cubin, parameters, (len(parameters), arch, *map(int, launch)))
 
 
 @functools.cache
@@ -112,11 +97,11 @@ def _launcher() -> ctypes.CDLL:
 
 def start(signature: Signature, arch: int) -> Callable[[], Callable[..., None]]:
     """Starts compiling. The result waits, and gives a function of the grid, addresses and numbers."""
-    pending = binary(signature, arch)
-    return lambda: _bind(_launcher(), pending.result(), signature)
+    background.start(signature, arch)
+    return lambda: _bind(binary(signature, arch), _launcher(), signature)
 
 
-def _bind(launcher: ctypes.CDLL, binary: Binary, signature: Signature) -> Callable[..., None]:
+def _bind(binary: Binary, launcher: ctypes.CDLL, signature: Signature) -> Callable[..., None]:
     table = b"".join(struct.pack(f"{_PARAMETER_FIELDS}i", *fields) for fields in binary.parameters)
     kernel = ctypes.byref(_Kernel(binary.name.encode(), binary.cubin, table, binary.numbers))
     # Packing the words takes a tenth of the time that ctypes takes to convert as many arguments.

@@ -30,8 +30,9 @@ def function(kernel: Kernel) -> Any:
 
 
 def options(kernel: Kernel) -> dict[str, Any]:
-    # Inductor changes Triton's default for this option through the environment.
-    return {"enable_fp_fusion": True, **dict(kernel.options)}
+    # Inductor changes Triton's default for fusion through the environment. The checks for overflow are
+    # dropped again unless `debug` is set, but building them takes a tenth of the front end's time.
+    return {"enable_fp_fusion": True, "sanitize_overflow": False, **dict(kernel.options)}
 
 
 def types(signature: Signature) -> dict[str, str]:
@@ -58,7 +59,7 @@ def alignments(signature: Signature) -> dict[tuple[int], list[list[Any]]]:
     return {(index,): [["tt.divisibility", 16]] for index, slot in slots if slot.kind == "pointer" and slot.aligned}
 
 
-def compile_for(signature: Signature, target: Target) -> Any:
+def compile_for(signature: Signature, target: Target, after_front_end: Callable[[], None] = lambda: None) -> Any:
     import triton
     from triton.backends.compiler import GPUTarget
 
@@ -67,7 +68,13 @@ def compile_for(signature: Signature, target: Target) -> Any:
     else:
         from triton.compiler import ASTSource as Source
 
-    source = Source(function(signature.kernel), types(signature), {}, alignments(signature))
+    class Reporting(Source):
+        def make_ir(self, *arguments: Any) -> Any:
+            module = super().make_ir(*arguments)
+            after_front_end()
+            return module
+
+    source = Reporting(function(signature.kernel), types(signature), {}, alignments(signature))
     return triton.compile(source, target=GPUTarget(*target), options=options(signature.kernel))
 
 

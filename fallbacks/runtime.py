@@ -11,11 +11,11 @@ from torch._inductor.async_compile import AsyncCompile, get_compile_threads
 from torch._inductor.codecache import LambdaFuture
 from torch._inductor.runtime.hints import DeviceProperties
 
-from flexind.fallbacks import cpu, cuda, jit
+from flexind.fallbacks import background, cpu, cuda, jit
 from flexind.fallbacks.signature import Signature, Slot
 from flexind.templates.launch import Kernel, Launch
 
-__all__ = ["Kernel", "Signature", "Slot", "compile_ahead", "load", "nvidia_arch", "start", "takes_addresses"]
+__all__ = ["Kernel", "Signature", "Slot", "compile_ahead", "expect", "load", "nvidia_arch", "start", "takes_addresses"]
 
 
 def nvidia_arch(device: torch.device) -> int | None:
@@ -47,6 +47,18 @@ def load(signature: Signature, arch: int | None, compiler: AsyncCompile) -> Any:
 
 def compile_ahead(launches: Iterable[Launch], device: torch.device) -> None:
     """NVIDIA's kernels start compiling on other threads, and are ready sooner when they are asked for."""
-    if (arch := nvidia_arch(device)) is not None:
-        for launch in launches:
-            cuda.binary(Signature.of(launch), arch)
+    for signature, arch in _slowest_first(launches, device):
+        background.start(signature, arch)
+
+
+def expect(launches: Iterable[Launch], device: torch.device) -> None:
+    """Launches that a later graph is likely to hold. NVIDIA's compile while this graph waits for its own."""
+    for signature, arch in _slowest_first(launches, device):
+        background.expect(signature, arch)
+
+
+def _slowest_first(launches: Iterable[Launch], device: torch.device) -> list[tuple[Signature, int]]:
+    if (arch := nvidia_arch(device)) is None:
+        return []
+    ordered = sorted(launches, key=lambda launch: launch.kernel.language != "gluon")
+    return [(Signature.of(launch), arch) for launch in ordered]

@@ -15,7 +15,7 @@ from torch._inductor.virtualized import V, ops
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from flexind import fallbacks
-from flexind.lowerings import report
+from flexind.lowerings import foresight, report
 from flexind.lowerings.operands import Operands
 from flexind.lowerings.options import Options
 from flexind.lowerings.report import Site
@@ -174,6 +174,8 @@ def _launch(operands: Operands, call: Forward | Backward, options: Options) -> N
     tunes = fallbacks.tunes() and not call.problem.batch_invariant
     others = alternatives(call, options.template, recipe) if tunes else []
     fallbacks.emit(recipe, operands.nodes, operands.torch_device, others, unless_zero=_doubtful_extent(call.problem))
+    if isinstance(call, Forward):
+        foresight.expect_backward(operands, call, recipe, options)
     report.taken(Site.of(V.graph.current_node), operands, call, recipe)
 
 

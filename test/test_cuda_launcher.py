@@ -101,7 +101,7 @@ static int aoti_torch_get_current_cuda_stream(int32_t, void** stream) {{ return 
 
 def launch_as_a_package(launch, tensors, folder):
     signature, library = Signature.of(launch), f"{folder}/package.so"
-    function = cpp_wrapper.gpu_function("probe", signature, cuda.binary(signature, 90).result())
+    function = cpp_wrapper.gpu_function("probe", signature, cuda.binary(signature, 90))
     values = [f"(void*){tensors[v.name].data_ptr()}" if isinstance(v, Tensor) else str(v) for v in arguments(launch)]
     entry = f'extern "C" int run() {{ const char* error; return probe({", ".join(values)}, nullptr, &error); }}'
     source = SHIMS + cuda.LAUNCHER.read_text() + function + entry
