@@ -160,5 +160,5 @@ def _describe_mask(problem: Problem) -> str:
         if rectangle_tests(mask, Domain.of(problem)).may_keep_any.op != "constant":
             found.append("bounded on a tile from its corners")
         if mask.fault is not None:
-            found.append("indices checked at run time")
+            found.append("indices or divisors checked at run time")
     return ", ".join(found) or "no mask"

@@ -288,9 +288,9 @@ def test_only_faults_that_count_are_errors(q_len):
         return run(raw, backward=False)
 
     attend(50, 77).check()
-    with pytest.raises(RuntimeError, match="score_mod indexes outside a tensor"):
+    with pytest.raises(RuntimeError, match="score_mod indexes a captured tensor"):
         attend(49, 77)
-    with pytest.raises(RuntimeError, match="mask_mod indexes outside a tensor"):
+    with pytest.raises(RuntimeError, match="mask_mod indexes a captured tensor"):
         attend(50, 76)
 
 

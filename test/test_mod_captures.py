@@ -54,6 +54,16 @@ def test_a_capture_that_turns_out_empty_is_an_error():
         compiled(q, -weights.abs())
 
 
+def test_an_integer_divisor_of_zero_is_an_error():
+    def mod_of(period):
+        return lambda score, b, h, q, kv: score + (q - kv) % period
+
+    compiled, inputs = CPU.compile(flex_attention), CPU.qkv(16)
+    check_attention(compiled(*inputs, mod_of(torch.tensor(3))), *inputs, score_mod=mod_of(3))
+    with pytest.raises(RuntimeError, match=r"score_mod .* divides an integer by zero"):
+        compiled(*inputs, mod_of(torch.tensor(0)))
+
+
 @torch.library.custom_op("flexind_test::exp", mutates_args=())
 def not_exp(x: torch.Tensor) -> torch.Tensor:
     return -x

@@ -199,6 +199,20 @@ def test_a_lane_that_the_rest_of_a_mask_drops_has_no_fault():
     assert torch.equal(fault, eager(lambda b, h, q, kv: (kv == 10) | (kv == 11)))
 
 
+@pytest.mark.parametrize("divide", [torch.floor_divide, torch.remainder, torch.fmod, INTEGER_OPERATIONS["div trunc"]])
+def test_a_zero_divisor_is_a_fault_where_it_reaches_the_result(divide):
+    def score_mod(score, b, h, q, kv):
+        return score + torch.where(q > 4, divide(q, kv - 3), 0)
+
+    def mask_mod(b, h, q, kv):
+        return (q < 2) | ((q > 4) & (divide(q, kv - 3) > 1))
+
+    expected = eager(lambda b, h, q, kv: (q > 4) & (kv == 3))
+    assert torch.equal(run("score", translate("score", score_mod), [torch.zeros(SHAPE)])[1], expected)
+    assert torch.equal(run("mask", translate("mask", mask_mod))[1], expected)
+    assert translate("mask", lambda b, h, q, kv: divide(q, kv + 1) > divide(kv, -3)).fault is None
+
+
 def test_mods_that_do_nothing_are_none():
     assert translate("score", lambda score, b, h, q, kv: score * 1 + 0, dtype=torch.bfloat16) is None
     assert translate("mask", lambda b, h, q, kv: b.new_ones((), dtype=torch.bool)) is None

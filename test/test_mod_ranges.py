@@ -73,7 +73,7 @@ def test_usual_indices_are_proven_and_narrow(name):
     sizes = SymbolicSizes(may_guard=True)
     scope = Scope(sizes)
     index = scope.checked(*PROVEN[name](*sizes.symbols))
-    nodes = [index.to(torch.int32).node, scope.faults[index.node].node]
+    nodes = [index.to(torch.int32).node, scope.bad_indices[index.node].node]
     index, fault = simplify_nodes(nodes, Domain(sizes, 2, 8, *sizes.symbols))
     assert Term(fault).constant is False
     assert all(node.dtype != torch.int64 for node in in_order([index]))

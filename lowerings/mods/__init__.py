@@ -5,21 +5,20 @@ Captures are given in the order of the graph's placeholders: each a `Tensor`, a 
 
 from __future__ import annotations
 
-import functools
-import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import TypeAlias
 
 import sympy
 import torch
 from torch import fx
 
+from flexind.lowerings.mods import faults
 from flexind.lowerings.mods.arrays import Array, Index, Scope, position
 from flexind.lowerings.mods.translate import Translator
 from flexind.lowerings.sizes import GraphSizes
 from flexind.templates.mods.build import Term, argument, constant, load, working_dtype
-from flexind.templates.mods.program import INDICES, Mod, Node, Scatter, in_order
-from flexind.templates.mods.ranges import Domain, simplify, simplify_nodes
+from flexind.templates.mods.program import INDICES, Mod, Scatter
+from flexind.templates.mods.ranges import Domain, simplify
 from flexind.templates.problem import Unsupported
 from flexind.templates.tensor import Sizes, Tensor
 
@@ -31,7 +30,7 @@ def score_mod(graph: fx.GraphModule, captures: Sequence[Capture], domain: Domain
     scope, score = Scope(domain.sizes), argument("score", domain.score_dtype)
     outputs = Translator("score_mod", scope, rounds=False).run(graph, _inputs([score, *_indices()], captures, domain))
     result = _single(outputs[0], "score_mod").to(score.dtype)
-    mod = simplify(Mod(result.node, _any(scope.faults.values()).node), domain)
+    mod = simplify(Mod(result.node, faults.of_score(result, scope, domain)), domain)
     return None if mod == Mod(score.node) else mod
 
 
@@ -64,7 +63,7 @@ def score_grad(
             for index, value in scope.entries(gradient):
                 sums[target, index] = sums.get((target, index), 0) + value.to(target.dtype)
     scatters = (Scatter(target, tuple(i.node for i in index), total.node) for (target, index), total in sums.items())
-    return simplify(Mod(result.node, _any(scope.faults.values()).node, tuple(scatters)), domain)
+    return simplify(Mod(result.node, faults.of_score(result, scope, domain), tuple(scatters)), domain)
 
 
 def _indices() -> list[Term]:
@@ -97,17 +96,5 @@ def _single(output: object, role: str) -> Term:
     return output.at(tuple(position(0) for _ in output.shape))
 
 
-def _any(terms: Iterable[Term]) -> Term:
-    return functools.reduce(operator.or_, terms, constant(False, torch.bool))
-
-
 def _mask(keep: Term, scope: Scope, domain: Domain) -> Mod:
-    """A lane that a sound part of the mask drops is masked whatever the other parts read, so it has no fault."""
-    tests = zip(scope.faults, simplify_nodes([fault.node for fault in scope.faults.values()], domain), strict=True)
-    doubtful = {index: Term(test) for index, test in tests if Term(test).constant is not False}
-    sound = (Term(part) for part in _conjuncts(keep.node) if doubtful.keys().isdisjoint(in_order([part])))
-    return simplify(Mod(keep.node, functools.reduce(operator.and_, sound, _any(doubtful.values())).node), domain)
-
-
-def _conjuncts(node: Node) -> list[Node]:
-    return [part for arg in node.args for part in _conjuncts(arg)] if node.op == "and" else [node]
+    return simplify(Mod(keep.node, faults.of_mask(keep, scope, domain)), domain)

@@ -12,7 +12,7 @@ import sympy
 import torch
 
 from flexind.templates.mods.build import Term, clamp, constant, size, where
-from flexind.templates.mods.program import Node
+from flexind.templates.mods.program import Node, in_order
 from flexind.templates.problem import Unsupported
 from flexind.templates.tensor import Size, Sizes
 
@@ -57,16 +57,27 @@ class Scope:
     """What the translation of one graph has met so far."""
 
     sizes: Sizes
-    faults: dict[Node, Term] = field(default_factory=dict)
+    bad_indices: dict[Node, Term] = field(default_factory=dict)
     """For each clamped index, where it was out of range."""
+    zero_divisors: dict[Node, Term] = field(default_factory=dict)
+    """For each quotient or remainder of integers, where its divisor was zero."""
     unrolled: int = 0
 
     def checked(self, index: Term, extent: Size) -> Term:
         """An index that the user computed, made safe to load from."""
         index, length = index.to(torch.int64), size(extent)
         inside = clamp(where(index < 0, index + length, index), 0, length - 1)
-        self.faults[inside.node] = (index < -length) | (index >= length)
+        self.bad_indices[inside.node] = (index < -length) | (index >= length)
         return inside
+
+    def divided(self, result: Term, divisor: Term) -> None:
+        """Notes a division of integers that the user wrote."""
+        for node in in_order([divisor.node]):
+            if node.op == "size":
+                # A dynamic Python int may be zero for all that torch knows, which every score would have to check.
+                self.sizes.guard(node.value > 0)
+        # Range analysis decides inequalities only.
+        self.zero_divisors[result.node] = (divisor <= 0) & (divisor >= 0)
 
     def every(self, shape: Sequence[Size]) -> Iterator[Index]:
         counts = [self.sizes.hint(extent) for extent in shape]

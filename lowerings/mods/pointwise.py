@@ -170,6 +170,9 @@ ARITHMETIC: dict[str, Callable[..., Term]] = {
 }
 """Their operands arrive in the dtype of the result."""
 
+DIVISIONS = ("div", "floor_divide", "remainder", "fmod")
+"""Those that have no value for integers when their second operand is zero."""
+
 PREDICATES: dict[str, Callable[..., Term]] = {
     **{op: getattr(operator, op) for op in ("lt", "le", "gt", "ge")},
     **{f"logical_{op}": _logical(op) for op in ("and", "or", "xor")},

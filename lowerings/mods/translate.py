@@ -16,7 +16,7 @@ from torch import fx
 from torch.utils._python_dispatch import _disable_current_modes
 
 from flexind.lowerings.mods.arrays import UNROLL_LIMIT, Array, Index, Scope, Shape
-from flexind.lowerings.mods.pointwise import ALIASES, ARITHMETIC, PREDICATES
+from flexind.lowerings.mods.pointwise import ALIASES, ARITHMETIC, DIVISIONS, PREDICATES
 from flexind.lowerings.mods.structure import STRUCTURE, Step
 from flexind.templates.mods.build import Term, constant, convert, promote, where, working_dtype
 from flexind.templates.problem import Unsupported
@@ -123,7 +123,10 @@ class Translator:
             terms = [None if operand is None else convert(operand, working_dtype(dtype)) for operand in operands]
             if name == "where":
                 terms[0] = operands[0]
-            return self.stored(ARITHMETIC[name](*terms, **kwargs), dtype)
+            result = ARITHMETIC[name](*terms, **kwargs)
+            if name in DIVISIONS and not dtype.is_floating_point:
+                self.scope.divided(result, convert(operands[1], result.dtype))
+            return self.stored(result, dtype)
 
         return compute
 

@@ -84,7 +84,7 @@ def _evaluate(
         for kv_start in range(0, keys.block, keys.tile):
             keep, fault = mask.function(b, h, q, _positions(keys, column, kv_start)[None, :], mask.captures)
             kept, dropped, faults = kept | keep, dropped | ~keep, faults | fault
-    assert _none(faults), "flexind: index out of bounds: mask_mod indexes outside a tensor that it captures"
+    assert _none(faults), "flexind: a mask_mod indexes a captured tensor out of bounds, or divides an integer by zero"
     return tl.where(_none(kept), 0, _FULL) + tl.where(_none(dropped), 0, _EMPTY)
 
 

@@ -59,7 +59,7 @@ int evaluate_block(const Call& call, int b, int h, int64_t row, int64_t column, 
       kept |= outcome.value.bits(), always &= outcome.value.bits(), faults |= outcome.faults;
     }
     kind |= (kept ? Call::kFull : 0) | (always != (1u << kLanes) - 1 ? Call::kEmpty : 0);
-    if (faults) status = "index out of bounds: mask_mod indexes outside a tensor that it captures";
+    if (faults) status = kMaskFault;
   }
   return kind;
 }

@@ -16,6 +16,9 @@ namespace {
 constexpr int kWordKeys = 32;
 constexpr int kChunkWords = kChunkKeys / kWordKeys;
 
+constexpr const char* kMaskFault = "a mask_mod indexes a captured tensor out of bounds, or divides an integer by zero";
+constexpr const char* kScoreFault = "a score_mod indexes a captured tensor out of bounds, or divides an integer by zero";
+
 struct NoMod {
   struct Keys {};
   static constexpr bool kPresent = false, kScoreOnly = true, kUsesHead = false;
@@ -154,7 +157,7 @@ class Mask {
         any_kept |= kept & spanned[word], any_dropped |= ~kept & spanned[word];
       }
     }
-    if (faults) status = "index out of bounds: mask_mod indexes outside a tensor that it captures";
+    if (faults) status = kMaskFault;
     return !any_kept ? Coverage::kEmpty : any_dropped ? Coverage::kPartial : Coverage::kFull;
   }
 
@@ -185,7 +188,7 @@ class ScoreMod {
       outcome.value.store(results + key);
       faults |= outcome.faults & live;
     }
-    if (faults) *status_ = "index out of bounds: score_mod indexes outside a tensor that it captures";
+    if (faults) *status_ = kScoreFault;
   }
 
   // A mod that reads no index does not care how the scores are arranged.

@@ -75,7 +75,7 @@ class Mod:
 
     result: Node
     fault: Node | None = None
-    """True where an index left its tensor. On a lane that counts, the kernel must raise an error."""
+    """True where an index left its tensor or an integer divisor was zero. On a lane that counts, the kernel raises."""
     scatters: tuple[Scatter, ...] = ()
 
     @property
