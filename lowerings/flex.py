@@ -13,6 +13,7 @@ from torch._inductor import config, ir, lowering
 from torch._inductor.decomposition import select_decomp_table
 from torch._inductor.virtualized import V
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils.checkpoint import CheckpointPolicy
 
 from flexind.lowerings import attention, mods
 from flexind.lowerings.attention import Inputs, Saved
@@ -117,7 +118,7 @@ def _sparsity(operands: Operands, problem: Problem, block_mask: tuple, *, backwa
 
 
 def fill_trivial_lists(graph: fx.Graph) -> None:
-    """With no mask, torch builds one-block lists in several kernels, and saves them. Constants are not saved."""
+    """With no mask, torch builds one-block lists in several kernels, and saves them. Only stock's kernels read them."""
     operators = (torch.ops.higher_order.flex_attention, 4), (torch.ops.higher_order.flex_attention_backward, 9)
     for operator, place in operators:
         for node in graph.find_nodes(op="call_function", target=operator):
@@ -127,6 +128,9 @@ def fill_trivial_lists(graph: fx.Graph) -> None:
             for counts in (2, 6):
                 if block_mask[counts] is not None:
                     block_mask[counts : counts + 2] = splice(node, _one_block, *block_mask[counts : counts + 2])
+                    for constant in block_mask[counts : counts + 2]:
+                        # The partitioner would save even a constant, and so make the forward write it.
+                        constant.meta["recompute"] = CheckpointPolicy.MUST_RECOMPUTE
             node.update_arg(place, tuple(block_mask))
     graph.eliminate_dead_code()
 
