@@ -9,7 +9,7 @@ import sympy
 import torch
 from torch._inductor import ir
 
-from flexind.lowerings.operands import Operands, inline
+from flexind.lowerings.operands import Operands, inline_for_all_sizes
 from flexind.templates.problem import BlockList, BlockLists, Problem, Sparsity
 from flexind.templates.tensor import Size, broadcast, ceil_div
 
@@ -62,14 +62,16 @@ def _check_covers(operands: Operands, problem: Problem, sizes: Sequence[Size], l
 
 
 def _transposed_lists(lists: Lists, lines: Size, columns: Size) -> Lists:
-    partial = inline(transpose_list, *lists[:2], lines, columns)
-    return (*partial, *((None, None) if lists[2] is None else inline(transpose_list, *lists[2:], lines, columns)))
+    def transposed(counts: ir.IRNode | None, indices: ir.IRNode | None) -> Lists:
+        return (None, None) if counts is None else inline_for_all_sizes(transpose_list, counts, indices, lines, columns)
+
+    return (*transposed(*lists[:2]), *transposed(*lists[2:]))
 
 
 def transpose_list(counts: torch.Tensor, indices: torch.Tensor, lines: int, columns: int) -> tuple[torch.Tensor, ...]:
-    counts, indices = counts[..., :lines], indices[..., :lines, :]
+    counts, indices = counts.narrow(-1, 0, lines), indices.narrow(-2, 0, lines)
     listed = torch.arange(indices.shape[-1], device=counts.device) < counts[..., None]
     # Entries that do not count go to one spare column.
     met = counts.new_zeros((*counts.shape, columns + 1)).scatter(-1, torch.where(listed, indices, columns).long(), 1)
-    met = met[..., :columns].mT
+    met = met.narrow(-1, 0, columns).mT
     return met.sum(-1, dtype=torch.int32), met.argsort(dim=-1, descending=True, stable=True).int()

@@ -1,6 +1,6 @@
 """Torch functions from varlen_attn's offsets to each query's range of keys, and from those to block lists.
 
-They are lowered without guards, where torch 2.11 cannot take a slice with an open end, not even `:`.
+They are lowered by `inline_for_all_sizes`, which allows no slice with an open end.
 """
 
 from __future__ import annotations

@@ -11,6 +11,7 @@ from torch._inductor import ir, lowering
 from torch._inductor.decomposition import select_decomp_table
 from torch._inductor.utils import convert_shape_to_symint
 from torch._inductor.virtualized import V
+from torch.fx.experimental import _config as tracing_config
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from flexind.lowerings.device import describe_device
@@ -90,6 +91,15 @@ def inline(function: Callable[..., Any], *arguments: ir.IRNode | Size | None) ->
         traced = make_fx(lambda *examples: function(*examples), select_decomp_table())(*map(example, arguments))
     traced.graph.eliminate_dead_code()
     return lowering.process_subgraph_nodes(traced, list(arguments))
+
+
+def inline_for_all_sizes(function: Callable[..., Any], *arguments: ir.IRNode | Size | None) -> Any:
+    """`inline`, where torch may not ask whether a size such as a count of blocks is 1, and keep the example's answer.
+
+    Torch 2.11 then cannot take a slice with an open end, not even `:`.
+    """
+    with tracing_config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
+        return inline(function, *arguments)
 
 
 def once(key: Hashable, compute: Callable[[], _T]) -> _T:

@@ -17,14 +17,13 @@ import torch
 from torch import Tensor
 from torch._inductor import ir, lowering
 from torch._inductor.virtualized import V
-from torch.fx.experimental import _config as tracing_config
 
 from flexind import fallbacks
 from flexind.lowerings import attention, choice, key_ranges
 from flexind.lowerings.attention import Inputs, Saved
 from flexind.lowerings.block_lists import sparsity_of
 from flexind.lowerings.nodes import named_arguments, traced
-from flexind.lowerings.operands import Operands, inline, once
+from flexind.lowerings.operands import Operands, inline, inline_for_all_sizes, once
 from flexind.lowerings.options import Options
 from flexind.templates.mods.build import argument, load
 from flexind.templates.mods.program import Mod
@@ -162,12 +161,10 @@ def _describe(operands: Operands, call: _Call, inputs: Inputs, *, padded: bool, 
     sizes = (problem.q_len, problem.kv_len, left, 0 if call.is_causal else right)
     nodes = named_arguments(V.graph.current_node)
     layout = functools.partial(_layout, padded, block)
-    # Torch would otherwise ask whether there is just one block or sequence, and bind a package to the example's answer.
-    with tracing_config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
-        start, stop, blocks, *lists = once(
-            ("varlen", padded, block, *sizes, *map(nodes.get, _LAYOUT_ARGUMENTS)),
-            lambda: inline(layout, *(getattr(call, name) for name in _LAYOUT_ARGUMENTS), *sizes),
-        )
+    start, stop, blocks, *lists = once(
+        ("varlen", padded, block, *sizes, *map(nodes.get, _LAYOUT_ARGUMENTS)),
+        lambda: inline_for_all_sizes(layout, *(getattr(call, name) for name in _LAYOUT_ARGUMENTS), *sizes),
+    )
     row, key = (argument("b"), argument("q")), argument("kv")
     if paged:
         key = load(operands.bind("block_of_page", blocks), (row[0], key // block)) * block + key % block

@@ -41,10 +41,13 @@ def test_packed_sequences_train(target, window):
         return torch.cat([one_sequence(*piece, window, 0.2)[0] for piece in zip(*pieces, strict=True)])
 
     compiled = target.compile(attend, dynamic=True)
-    for q_lengths, kv_lengths in (([3, 0, 290, 40], [9, 4, 300, 20]), ([130, 1, 7, 9, 2], [130, 1, 0, 10, 30])):
+    batches = ([3, 0, 290, 40], [9, 4, 300, 21]), ([130, 1, 7, 9, 2], [130, 1, 0, 10, 30]), ([9, 30], [20, 50])
+    for step, (q_lengths, kv_lengths) in enumerate(batches):
         sizes = [(sum(lengths), 2, target.head_dim) for lengths in (q_lengths, kv_lengths, kv_lengths)]
         inputs = [target.randn(*size, requires_grad=True) for size in sizes]
-        check_function(compiled, reference, *inputs, *(offsets(n, target.device) for n in (q_lengths, kv_lengths)))
+        layout = (offsets(lengths, target.device) for lengths in (q_lengths, kv_lengths))
+        with torch.compiler.set_stance("fail_on_recompile" if step else "default"):
+            check_function(compiled, reference, *inputs, *layout)
 
 
 @needs_caches
@@ -96,6 +99,12 @@ def test_a_key_of_another_head_dim_is_refused(native):
     cu_seq = offsets([4, 5], native.device)
     with pytest.raises(Exception, match="the query has a head dim of 16, but the key has a head dim of 8"):
         native.compile(varlen_attn)(q, k, v, cu_seq, cu_seq, 5, 5)
+
+
+def test_a_key_of_another_dtype_is_refused(native):
+    x, cu = native.randn(9, 2, 16), offsets([4, 5], native.device)
+    with pytest.raises(Exception, match=f"key must be {x.dtype} as its query is, or fp8, not torch.float16"):
+        native.compile(varlen_attn)(x, x.half(), x, cu, cu, 5, 5)
 
 
 def test_offsets_that_are_no_integers_are_refused(native):
