@@ -110,8 +110,8 @@ def _dispatch(
     enable_gqa: bool = False,
 ) -> Tensor:
     """Runs as AOTAutograd traces, when autocast, grad mode and `sdpa_kernel` are what the user's code made them."""
-    query, key, value = map(_autocast, (query, key, value))
-    arguments = (query, key, value, attn_mask if attn_mask is None else _autocast(attn_mask), dropout_p, is_causal)
+    query, key, value = map(autocast, (query, key, value))
+    arguments = (query, key, value, attn_mask if attn_mask is None else autocast(attn_mask), dropout_p, is_causal)
     keywords: dict[str, Any] = {"scale": scale, "enable_gqa": enable_gqa}
     options = Options().updated({"strict": strict, "sdpa": chosen})
     if _is_decomposed(arguments, keywords):
@@ -130,7 +130,8 @@ def _dispatch(
 _library.impl("dispatch_sdpa", _dispatch, "CompositeImplicitAutograd")
 
 
-def _autocast(tensor: Tensor) -> Tensor:
+def autocast(tensor: Tensor) -> Tensor:
+    """The tensor as SDPA would receive it."""
     device = tensor.device.type
     if torch.is_autocast_enabled(device) and tensor.is_floating_point() and tensor.dtype != torch.float64:
         return tensor.to(torch.get_autocast_dtype(device))

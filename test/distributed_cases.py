@@ -274,6 +274,9 @@ def quick_errors():
     inputs = [spread(tensor, world(), [BATCH]) for tensor in qkv(4, 1, 1, 40)]
     with pytest.raises(ValueError, match="built for a batch size of 2, but the query has a batch size of 4"):
         attend_directly(*inputs, torch.zeros(1, 7), create_block_mask(causal, 2, 1, 40, 40, "cpu"))
+    query = spread(torch.zeros(1, 1, 40, 16), world(), [SEQUENCE])
+    with pytest.raises(ValueError, match="must have one dtype"):
+        sharded_sdpa(query, query.bfloat16(), query, is_causal=True)
     with pytest.raises(ValueError, match="one device mesh"):
         sharded_sdpa(*inputs[:2], spread(torch.zeros(4, 1, 40, 16), square(), [BATCH, BATCH]))
 

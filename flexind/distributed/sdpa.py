@@ -18,6 +18,7 @@ from flexind.distributed.flex import sharded_flex_attention
 from flexind.distributed.shards import BATCH, HEADS, SEQUENCE, Shards
 from flexind.lowerings import compat
 from flexind.lowerings.graph_pass import AttentionPass
+from flexind.lowerings.sdpa_calls import autocast
 
 _BLOCK = 128
 
@@ -49,6 +50,9 @@ def sharded_sdpa(
     heads, kv_heads = query.size(1), key.size(1)
     if heads % kv_heads or not (enable_gqa or kv_heads in (1, heads)):
         raise ValueError(f"{heads} query heads cannot share {kv_heads} KV heads with enable_gqa={enable_gqa}")
+    query, key, value = map(autocast, (query, key, value))
+    if not query.dtype == key.dtype == value.dtype:
+        raise ValueError(f"query, key and value must have one dtype, not {query.dtype}, {key.dtype} and {value.dtype}")
     shards = Shards.of(query, key, value)
     by_sequence = bool(shards.mesh_dims(SEQUENCE))
     if by_sequence and is_causal and attn_mask is None and not dropout_p:
