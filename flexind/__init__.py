@@ -29,6 +29,7 @@ __all__ = list(_MODULES)
 def __getattr__(name: str) -> Any:
     if name not in _MODULES:
         raise AttributeError(f"module 'flexind' has no attribute {name!r}")
+    importlib.import_module("flexind.lowerings")  # It checks the version of torch.
     return getattr(importlib.import_module(_MODULES[name]), name)
 
 

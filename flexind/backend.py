@@ -9,7 +9,8 @@ import torch
 import torch._inductor.config
 from torch._dynamo.symbolic_convert import InstructionTranslator
 
-from flexind import cpu_training, dtensor_calls
+import flexind.lowerings  # noqa: F401 (it checks the version of torch, before the hooks rely on it)
+from flexind import cpu_refusals, dtensor_calls
 from flexind.lowerings import compat, sdpa_calls
 from flexind.lowerings.graph_pass import HOOKS, AttentionPass
 from flexind.lowerings.mods.source_lines import keep_source_lines
@@ -88,5 +89,5 @@ def _is_tracing_for_us() -> bool:
 
 
 backend = Backend()
-cpu_training.allow_while(_is_tracing_for_us)
+cpu_refusals.lift_while(_is_tracing_for_us)
 dtensor_calls.intercept(_is_tracing_for_us)

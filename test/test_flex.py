@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from conftest import CPU, GPU, TARGETS
+from conftest import CPU, TARGETS
 from oracle import check_attention, check_function, dense_flex_attention
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, create_block_mask, flex_attention
 from torch.utils.checkpoint import checkpoint
@@ -64,6 +64,11 @@ def test_only_the_log_sum_exp_is_differentiated(target):
 
     q, k, v = target.qkv(requires_grad=True)
     check_around(target, lse, q, k, v.detach())
+
+
+def test_a_call_without_a_mask_builds_no_block_lists(native):
+    out = native.compile(flex_attention)(*native.qkv(requires_grad=True))
+    assert {tensor.is_floating_point() for tensor in out.grad_fn.saved_tensors} == {True}
 
 
 def test_a_mod_closes_over_a_difference_of_dynamic_lengths(target):
@@ -245,11 +250,10 @@ def test_odd_groups_and_head_dims(target, q_len, group, head_dim):
     check(target, *target.qkv(q_len, 200, heads=2 * group, kv_heads=2, head_dim=head_dim, requires_grad=True))
 
 
-@pytest.mark.gpu
-@on_gpus
+@pytest.mark.slow_interpreted
 def test_max_scores(target):
     q, k, v = target.qkv(200)
-    block_mask = create_block_mask(lambda b, h, q, kv: q > kv, None, None, 200, 200, GPU)
+    block_mask = create_block_mask(lambda b, h, q, kv: q > kv, None, None, 200, 200, target.device)
     _, aux = target.compile(flex_attention)(q, k, v, block_mask=block_mask, return_aux=AuxRequest(max_scores=True))
     scores = q.double() @ k.double().mT / math.sqrt(target.head_dim)
     expected = scores.masked_fill(torch.ones_like(scores).triu().bool(), -math.inf).amax(-1)
@@ -278,5 +282,5 @@ def test_offsets_past_two_to_the_31(target):
 
 def test_an_index_outside_a_capture_is_an_error():
     table = CPU.randn(100)
-    with pytest.raises(RuntimeError, match=r"outside|out of"):
+    with pytest.raises(RuntimeError, match="out of bounds"):
         CPU.compile(flex_attention)(*CPU.qkv(), lambda s, b, h, q, kv: s + table[kv])

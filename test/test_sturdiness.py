@@ -73,14 +73,23 @@ def test_threads_compile_and_train_at_once(native):
         list(pool.map(train, [native.qkv(batch=batch, requires_grad=True) for batch in (1, 2, 1)]))
 
 
-def test_an_old_torch_gets_one_message(run_python):
-    script = """
-import torch
-torch.__version__ = "2.9.1+cpu"
+@pytest.mark.parametrize(
+    "version, message",
+    [
+        ("2.9.1+cpu", "ImportError: flexind needs torch 2.11 or newer, and this is torch 2.9.1+cpu"),
+        ("2.17.0.dev1", "UserWarning: flexind supports torch 2.11 to 2.16, and this is torch 2.17.0.dev1. If it fails"),
+    ],
+)
+def test_an_unsupported_torch_gets_one_message_before_any_other_failure(run_python, version, message):
+    script = f"""
+import sys, warnings, torch
+torch.__version__ = {version!r}
+sys.modules["torch.nn.attention.flex_attention"] = None
+warnings.filterwarnings("error", "flexind")
+import flexind
 try:
-    import flexind
-    flexind.config
-except ImportError as error:
-    print(error)
+    flexind.create_block_mask
+except Exception as error:
+    print(type(error).__name__, error, sep=": ")
 """
-    assert run_python(script) == "flexind needs torch 2.11 or newer, and this is torch 2.9.1+cpu\n"
+    assert run_python(script).startswith(message)
