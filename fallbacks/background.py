@@ -12,7 +12,7 @@ import functools
 import os
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from typing import Any, NamedTuple
 
 from torch._inductor.async_compile import get_compile_threads
@@ -21,6 +21,7 @@ from flexind.fallbacks import jit
 from flexind.fallbacks.signature import Signature
 
 _expected: collections.deque[tuple[Signature, int]] = collections.deque(maxlen=32)
+_running: set[Future[Compiled]] = set()
 
 
 class Compiled(NamedTuple):
@@ -46,28 +47,33 @@ def start(signature: Signature, arch: int) -> Future[Compiled]:
     jit.function(signature.kernel)  # Imports the kernel's modules here: two threads that import at once can deadlock.
     parsed = threading.Event()
     compiling = _threads().submit(_compile, signature, arch, parsed.set)
+    _running.add(compiling)
+    compiling.add_done_callback(_running.discard)
     compiling.add_done_callback(lambda _: parsed.set())
     parsed.wait()
     return compiling
 
 
 def expect(signature: Signature, arch: int) -> None:
-    """The kernel is started only in time that would be spent waiting for another."""
-    if get_compile_threads() > 1:
-        _expected.append((signature, arch))
+    """The kernel is started only in time that would be spent waiting for another, and on a thread that is free."""
+    _expected.append((signature, arch))
 
 
 def finish(signature: Signature, arch: int) -> Compiled:
     compiling = start(signature, arch)
-    with contextlib.suppress(IndexError):
-        while not compiling.done():
-            start(*_expected.popleft())
+    while _expected and not compiling.done():
+        if len(busy := _running.copy()) >= get_compile_threads():
+            wait(busy, return_when=FIRST_COMPLETED)
+        else:
+            with contextlib.suppress(IndexError):  # Another thread took the last one.
+                start(*_expected.popleft())
     return compiling.result()
 
 
 def _forget_threads() -> None:
     _threads.cache_clear()
     start.cache_clear()
+    _running.clear()
 
 
 os.register_at_fork(after_in_child=_forget_threads)
