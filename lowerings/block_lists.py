@@ -53,12 +53,17 @@ def _check_covers(operands: Operands, problem: Problem, sizes: Sequence[Size], l
     if len(sizes) > 3:
         raise ValueError(f"a BlockMask has a batch and a head dimension, but this one has {len(sizes) - 1} of them")
     batch, heads, listed_lines = (1, 1, *sizes)[-3:]
-    for built, needed, what in ((batch, problem.batch, "batch size"), (heads, problem.heads, "head count")):
+    for axis, (built, needed) in enumerate([(batch, problem.batch), (heads, problem.heads)]):
         if built != 1:
-            message = f"the BlockMask was built for a {what} of {{}}, but the query has a {what} of {{}}"
-            operands.sizes.require(sympy.Ge(built, needed), message, built, needed)
+            operands.sizes.require(sympy.Ge(built, needed), built_for_fewer(axis), built, needed)
     message = "the BlockMask lists {} rows of blocks, but the sequence fills {}"
     operands.sizes.require(sympy.Ge(listed_lines, lines), message, listed_lines, lines)
+
+
+def built_for_fewer(axis: int) -> str:
+    """The message for too few batch entries (axis 0) or heads, with braces for the two sizes."""
+    what = ("batch size", "head count")[axis]
+    return f"the BlockMask was built for a {what} of {{}}, but the query has a {what} of {{}}"
 
 
 def _transposed_lists(lists: Lists, lines: Size, columns: Size) -> Lists:

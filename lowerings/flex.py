@@ -13,12 +13,12 @@ from torch._inductor import config, ir, lowering
 from torch._inductor.decomposition import select_decomp_table
 from torch._inductor.virtualized import V
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.utils.checkpoint import CheckpointPolicy
 
 from flexind.lowerings import attention, mods
 from flexind.lowerings.attention import Inputs, Saved
 from flexind.lowerings.block_lists import sparsity_of
-from flexind.lowerings.nodes import positional, splice
+from flexind.lowerings.flex_nodes import NO_MASK_BLOCK
+from flexind.lowerings.nodes import positional
 from flexind.lowerings.operands import Operands, dim_order
 from flexind.lowerings.options import Options
 from flexind.templates.device import Vendor
@@ -26,8 +26,6 @@ from flexind.templates.mods.ranges import Domain
 from flexind.templates.problem import Problem, Sparsity, Unsupported, score_dtype
 from flexind.templates.tensor import Size, Tensor
 
-# flex_attention without a BlockMask passes one block of this size.
-NO_MASK_BLOCK = 1 << 30
 _SMALL_TABLE = 2**22
 
 
@@ -115,29 +113,6 @@ def _sparsity(operands: Operands, problem: Problem, block_mask: tuple, *, backwa
         return None
     by_key = None if block_mask[6] is None else block_mask[6:10]
     return sparsity_of(operands, problem, (q_block, kv_block), block_mask[2:6], by_key, backward=backward)
-
-
-def fill_trivial_lists(graph: fx.Graph) -> None:
-    """With no mask, torch builds one-block lists in several kernels, and saves them. Only stock's kernels read them."""
-    operators = (torch.ops.higher_order.flex_attention, 4), (torch.ops.higher_order.flex_attention_backward, 9)
-    for operator, place in operators:
-        for node in graph.find_nodes(op="call_function", target=operator):
-            block_mask = list(positional(node)[place])
-            if block_mask[-3:-1] != [NO_MASK_BLOCK] * 2:
-                continue
-            for counts in (2, 6):
-                if block_mask[counts] is not None:
-                    block_mask[counts : counts + 2] = splice(node, _one_block, *block_mask[counts : counts + 2])
-                    for constant in block_mask[counts : counts + 2]:
-                        # The partitioner would save even a constant, and so make the forward write it.
-                        constant.meta["recompute"] = CheckpointPolicy.MUST_RECOMPUTE
-            node.update_arg(place, tuple(block_mask))
-    graph.eliminate_dead_code()
-
-
-def _one_block(counts: torch.Tensor, indices: torch.Tensor) -> tuple[torch.Tensor, ...]:
-    lists = (counts, 1), (indices, 0)
-    return tuple(torch.full(like.shape, value, dtype=like.dtype, device=like.device) for like, value in lists)
 
 
 def _decomposed(mod: ir.Subgraph) -> fx.GraphModule:

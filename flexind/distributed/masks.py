@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from flexind.distributed.shards import BATCH, HEADS, Span
-from flexind.lowerings.block_lists import transpose_list
-from flexind.lowerings.flex import NO_MASK_BLOCK
+from flexind.distributed.shards import Span
+from flexind.lowerings.block_lists import built_for_fewer, transpose_list
+from flexind.lowerings.flex_nodes import NO_MASK_BLOCK
 
 Lists = tuple[tuple[Tensor, ...], ...]
 """Counts (batch, heads, lines) and indices of the partial blocks, then those of the full ones if there are any."""
@@ -73,8 +73,7 @@ class Mask:
         """For some of the `whole` batch entries or heads."""
         built = self.by_query[0][0].size(axis)
         if 1 < built < whole:
-            what = {BATCH: "batch size", HEADS: "head count"}[axis]
-            raise ValueError(f"the BlockMask was built for a {what} of {built}, but the query has a {what} of {whole}")
+            raise ValueError(built_for_fewer(axis).format(built, whole))
 
         def part(tensor: Tensor) -> Tensor:
             return tensor.narrow(axis, *((0, min(span.size, 1)) if built == 1 else (span.start, span.size)))
