@@ -20,6 +20,7 @@ from flexind.lowerings.operands import Operands
 from flexind.lowerings.options import Options
 from flexind.lowerings.report import Site
 from flexind.templates.device import Vendor
+from flexind.templates.launch import Recipe
 from flexind.templates.mods.program import Mod
 from flexind.templates.problem import Backward, Forward, Problem, Unsupported
 from flexind.templates.select import alternatives, select
@@ -94,7 +95,13 @@ def _check_agree(operands: Operands, query: Tensor, key: Tensor, value: Tensor) 
 
 
 def lower_forward(
-    operands: Operands, problem: Problem, options: Options, order: Sequence[int], *, with_max: bool = False
+    operands: Operands,
+    problem: Problem,
+    options: Options,
+    order: Sequence[int],
+    *,
+    with_max: bool = False,
+    score_captures: Sequence[Any] = (),
 ) -> tuple:
     """The output in this order of dimensions, the base-2 log-sum-exp and the base-2 row maximum."""
     rows = problem.query.sizes[:3]
@@ -103,7 +110,8 @@ def lower_forward(
     nodes, tensors = zip(*outputs, strict=True)
     if options.batch_invariant:
         problem = dataclasses.replace(problem, batch_invariant=True)
-    _launch(operands, Forward(problem, *tensors), options)
+    call = Forward(problem, *tensors)
+    foresight.expect_backward(operands, call, _launch(operands, call, options), options, score_captures)
     return tuple(_unless_empty(problem, node, 0 if node is nodes[0] else -math.inf) for node in nodes)
 
 
@@ -169,14 +177,13 @@ def _unless_empty(problem: Problem, node: ir.TensorBox, value: float) -> ir.Tens
     return ir.Pointwise.create(device=node.get_device(), dtype=dtype, inner_fn=element, ranges=node.get_size())
 
 
-def _launch(operands: Operands, call: Forward | Backward, options: Options) -> None:
+def _launch(operands: Operands, call: Forward | Backward, options: Options) -> Recipe:
     recipe = select(call, options.template)
     tunes = fallbacks.tunes() and not call.problem.batch_invariant
     others = alternatives(call, options.template, recipe) if tunes else []
     fallbacks.emit(recipe, operands.nodes, operands.torch_device, others, unless_zero=_doubtful_extent(call.problem))
-    if isinstance(call, Forward):
-        foresight.expect_backward(operands, call, recipe, options)
     report.taken(Site.of(V.graph.current_node), operands, call, recipe)
+    return recipe
 
 
 def empty_forward(operands: Operands, inputs: Inputs) -> tuple:

@@ -47,10 +47,10 @@ def forward(
     operands = _start(inputs, settings)
     if attention.is_empty(operands, inputs):
         return attention.empty_forward(operands, inputs)
-    problem, _ = _describe(operands, inputs, score_mod, settings, backward=False)
+    problem, captures = _describe(operands, inputs, score_mod, settings, backward=False)
     with_max = settings.kernel_options.get("OUTPUT_MAX", False)
     order = dim_order(V.graph.current_node.meta["val"][0])
-    results = attention.lower_forward(operands, problem, options, order, with_max=with_max)
+    results = attention.lower_forward(operands, problem, options, order, with_max=with_max, score_captures=captures)
     unread_max = () if with_max else (operands.full(problem.query.sizes[:3], 0, torch.float32),)
     return *results, *unread_max
 

@@ -20,7 +20,19 @@ from torch._inductor.virtualized import V
 
 import flexind
 from flexind import fallbacks, lowerings, templates
-from flexind.lowerings import block_mask, branches, compat, flex, flex_nodes, package, report, sdpa, sdpa_nodes, varlen
+from flexind.lowerings import (
+    block_mask,
+    branches,
+    compat,
+    flex,
+    flex_nodes,
+    foresight,
+    package,
+    report,
+    sdpa,
+    sdpa_nodes,
+    varlen,
+)
 from flexind.lowerings.nodes import by_name, retarget
 from flexind.lowerings.options import Options
 from flexind.templates.problem import Unsupported
@@ -60,6 +72,7 @@ class AttentionPass(CustomGraphPass):
 
 def _rewrite_joint(graph: torch.fx.Graph, options: Options) -> None:
     flex_nodes.fill_trivial_lists(graph)
+    foresight.note_joint_graphs(graph)
     sdpa_nodes.rewrite(graph, options)
 
 
