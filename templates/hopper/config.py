@@ -40,11 +40,13 @@ class ShortConfig(NamedTuple):
     keys: int
     qk_parts: tuple[int, ...]
     v_parts: tuple[int, ...]
-    stages: int
+    steps: int
+    """In a round."""
     query_stages: int
     heads_per_job: int
     """Query heads that have one plan and one KV head."""
     registers: int
+    masks_all: bool = False
 
 
 class BackwardConfig(NamedTuple):

@@ -26,14 +26,24 @@ class Ring(NamedTuple):
 
 
 @gluon.jit
-def make(tiles: gl.tuple, stages: gl.constexpr, consumers: gl.constexpr) -> Ring:
-    full = gl.allocate_shared_memory(gl.int64, [stages, 1], mbarrier.MBarrierLayout())
-    empty = gl.allocate_shared_memory(gl.int64, [stages, 1], mbarrier.MBarrierLayout())
-    notes = gl.allocate_shared_memory(gl.int32, [stages, _NOTE], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+def _barriers(stages: gl.constexpr, arrivals: gl.constexpr) -> gl.shared_memory_descriptor:
+    barriers = gl.allocate_shared_memory(gl.int64, [stages, 1], mbarrier.MBarrierLayout())
     for stage in gl.static_range(stages):
-        mbarrier.init(full.index(stage), count=1)
-        mbarrier.init(empty.index(stage), count=consumers)
-    return Ring(full, empty, notes, tiles)
+        mbarrier.init(barriers.index(stage), count=arrivals)
+    return barriers
+
+
+@gluon.jit
+def make(tiles: gl.tuple, stages: gl.constexpr, consumers: gl.constexpr) -> Ring:
+    notes = gl.allocate_shared_memory(gl.int32, [stages, _NOTE], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+    return Ring(_barriers(stages, 1), _barriers(stages, consumers), notes, tiles)
+
+
+@gluon.jit
+def make_own(tiles: gl.tuple, stages: gl.constexpr) -> Ring:
+    """For a warpgroup that loads for itself. An unused barrier would share its bytes with a tile, and spoil it."""
+    full = _barriers(stages, 1)
+    return Ring(full, full, full, tiles)
 
 
 @gluon.jit

@@ -34,14 +34,15 @@ def nothing(columns: gl.constexpr, dtype: gl.constexpr) -> Softmax:
 
 
 @gluon.jit
-def _peak(scores: Scores, values: gl.tensor, offset: gl.tensor) -> gl.tensor:
+def _own_peak(scores: Scores, values: gl.tensor, offset: gl.tensor) -> gl.tensor:
+    """Of each row and thread."""
     # Four chains of comparisons a row, as one would wait for itself.
     view = lanes.by_thread(values)
     chains = gl.max(view.reshape([view.shape[0], view.shape[1], view.shape[2] // 4, 4]), 2)
     peak = gl.convert_layout(gl.max(chains, 2), offset.type.layout, assert_trivial=True)
     if not scores.unbounded:
         peak *= scores.factor
-    return gl.max(peak if scores.linear is None else peak + offset, 1)
+    return peak if scores.linear is None else peak + offset
 
 
 @gluon.jit
@@ -62,9 +63,26 @@ def in_base_2(scores: Scores, shift: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def _raise_shift(scores: Scores, shift: gl.tensor, total: gl.tensor, out: gl.tuple, peak: gl.tensor) -> gl.tuple:
-    fade = gl.exp2(in_base_2(scores, gl.minimum(shift - peak, 0.0)))
-    return gl.maximum(peak, shift), total * fade[:, None], tiles.times_rows(out, fade)
+def cover(state: Softmax, out: gl.tuple, scores: Scores, steps: gl.tuple, first: gl.tensor) -> gl.tuple:
+    """Raises the shift to the maximum of these steps' values and offsets, and rescales what came before them."""
+    peaks = _own_peak(scores, *steps[0])
+    for step in gl.static_range(1, len(steps)):
+        peaks = gl.maximum(peaks, _own_peak(scores, *steps[step]))
+    peak, shift, total = gl.max(peaks, 1), state.shift, state.total
+    if first is not None and first:
+        shift, total = gl.maximum(peak, _LOWEST), gl.zeros_like(total)
+    else:
+        fade = gl.exp2(in_base_2(scores, gl.minimum(shift - peak, 0.0)))
+        shift, total, out = gl.maximum(peak, shift), total * fade[:, None], tiles.times_rows(out, fade)
+    return Softmax(state.weights, shift, total), out
+
+
+@gluon.jit
+def weigh_under_shift(
+    state: Softmax, scores: Scores, values: gl.tensor, offset: gl.tensor, dtype: gl.constexpr
+) -> Softmax:
+    weights, added = _weigh(scores, values, offset, state.shift, dtype)
+    return Softmax(weights, state.shift, state.total + added)
 
 
 @gluon.jit
@@ -86,17 +104,15 @@ def advance(
     if first is None and not true_maximum:
         weights, added = _weigh(scores, values, offset, shift, dtype)
         if _too_large(added, dtype):
-            shift, total, out = _raise_shift(scores, shift, total, out, _peak(scores, values, offset))
+            raised, out = cover(state, out, scores, ((values, offset),), None)
+            _, shift, total = raised
             weights, added = _weigh(scores, values, offset, shift, dtype)
     else:
         added, search, again = total, True if true_maximum else first, True
         while again:
             if search:
-                peak = _peak(scores, values, offset)
-                if first is not None and first:
-                    shift, total = gl.maximum(peak, _LOWEST), gl.zeros_like(total)
-                else:
-                    shift, total, out = _raise_shift(scores, shift, total, out, peak)
+                raised, out = cover(Softmax(weights, shift, total), out, scores, ((values, offset),), first)
+                _, shift, total = raised
             weights, added = _weigh(scores, values, offset, shift, dtype)
             search, again = True, _too_large(added, dtype) & ~search
     return Softmax(weights, shift, total + added), out
