@@ -3,15 +3,18 @@
 import contextlib
 import json
 import os
+import re
 import time
+from types import SimpleNamespace
 from xml.etree import ElementTree
 
 import pytest
 import torch
+from torch._inductor.utils import run_and_get_code
 from torch.nn.attention.flex_attention import create_block_mask
 
 from flexind.__main__ import main
-from flexind.bench import contenders, inputs, report, workers
+from flexind.bench import contenders, inputs, model, report, workers
 from flexind.bench.chart import chart
 from flexind.bench.contenders import Attention, parse_contender
 from flexind.bench.measure import AttentionRow, Bench, Measurement, Trial
@@ -45,6 +48,8 @@ def test_a_shape_is_read_as_people_type_it():
         (["--contenders", "stock:strict=1"], "only flexind takes options"),
         (["--json", "missing/folder/out.json"], "cannot write"),
         (["--jobs", "0"], "--jobs must be at least 1"),
+        (["--layers", "2"], "needs --mode model"),
+        (["--mode", "model", "--shape", "1,2,128,15"], "an even head dim"),
         (["--device", "cuda:99"], "no device cuda:99"),
     ],
 )
@@ -146,9 +151,37 @@ def test_bench_checks_times_and_writes(tmp_path, capsys, native):
     assert "mine" in files["--chart"].read_text() and "| mine | backward |" in capsys.readouterr().out
 
 
+def step_of(text, device, through_sdpa=True):
+    return model.Step(parse_workload(f"{text},fp32", device), device, 2, through_sdpa)
+
+
+def agree(results, expected):
+    return all(verdict.passed for verdict in model.verdicts(results, expected, torch.float32))
+
+
+EAGER = SimpleNamespace(compile=lambda function: function)
+
+
+@pytest.mark.parametrize(("shape", "mask"), [("1,2:1,256,16,causal", "docs:50"), ("2,2:1,1:256,16", "padded")])
+def test_a_models_results_show_a_wrong_mask(shape, mask):
+    masked, again, unmasked = (step_of(text, CPU).compile(EAGER)() for text in (*[f"{shape},{mask}"] * 2, shape))
+    assert agree(again, masked) and not agree(unmasked, masked)
+
+
+def test_a_models_layers_share_one_kernel(native):
+    text, device = "2,2:1,1:256,16,padded", torch.device(native.device)
+    results, (code,) = run_and_get_code(step_of(text, device, through_sdpa=False).compile(parse_contender("flexind")))
+    assert agree(results, step_of(text, device).compile(EAGER)())
+    kernels = re.findall(r"^(\w+) = flexind_runtime.load", code, re.M)
+    assert kernels and all(code.count(f"  {kernel}(") == 2 for kernel in kernels)
+
+
 @pytest.mark.slow
-def test_other_costs(native):
-    assert main(["bench", "--mode", "costs", "--device", native.device]) == 0
+@pytest.mark.parametrize(
+    "arguments", [["--mode", "costs"], ["--mode", "model", "--layers", "2"]], ids=["costs", "model"]
+)
+def test_other_modes(native, arguments):
+    assert main(["bench", *arguments, "--device", native.device]) == 0
 
 
 @pytest.mark.slow

@@ -82,6 +82,8 @@ def run(arguments: argparse.Namespace, parser: argparse.ArgumentParser) -> int:
 
 
 def _rows(arguments: argparse.Namespace) -> list[Row]:
+    if arguments.layers is not None and (arguments.layers < 1 or arguments.mode != "model"):
+        raise ValueError("--layers must be at least 1, and needs --mode model")
     by_name = {row.name: row for row in _standard_rows(arguments)}
     patterns = [pattern for text in arguments.rows for pattern in text.split(",") if pattern]
     chosen: dict[str, Row] = {}
@@ -107,11 +109,9 @@ def _standard_rows(arguments: argparse.Namespace) -> list[Row]:
 
 
 def _rows_of(workloads: Sequence[Workload], arguments: argparse.Namespace) -> list[Row]:
-    device, layers = arguments.device, arguments.layers
-    if layers is not None and (layers < 1 or arguments.mode != "model"):
-        raise ValueError("--layers must be at least 1, and needs --mode model")
+    device = arguments.device
     if arguments.mode == "model":
-        layers = layers or (2 if device.type == "cpu" else 16)
+        layers = arguments.layers or (2 if device.type == "cpu" else 16)
         return [row for workload in workloads for row in model_rows(workload, device, layers)]
     return [AttentionRow(one, device, arguments.mode == "sdpa", not arguments.forward_only) for one in workloads]
 

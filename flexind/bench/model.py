@@ -62,7 +62,7 @@ class Step:
             model = Llama(workload.shape, self.layers).to(workload.dtype)
             tokens, targets = torch.randint(model.vocabulary, (2, *positions.shape))
         if workload.decodes:
-            caches, decode = [_cache(call) for _ in model.layers], torch.no_grad(contender.compile(model.forward))
+            caches, decode = [_cache(call) for _ in model.layers], torch.no_grad()(contender.compile(model.forward))
             return lambda: {"logits": decode(tokens, positions, attend, caches)}
 
         @contender.compile
@@ -119,8 +119,8 @@ class ModelRow:
         compiled = stock if contender == _STOCK else _start(self.step, contender)
         (results, seconds), (expected, _) = compiled.first.result(), stock.first.result()
         yield Trial(lambda: 1000 * seconds, [], seconds)
-        verdicts = [_compared(name, results[name], expected[name], self.workload.dtype) for name in results]
-        yield Trial(lambda: compiled.process.submit(_step_ms, self.device).result(), verdicts, seconds)
+        checks = verdicts(results, expected, self.workload.dtype)
+        yield Trial(lambda: compiled.process.submit(_step_ms, self.device).result(), checks, seconds)
 
     def times(self, runs: Sequence[timing.Run]) -> list[float]:
         return timing.best_of_interleaved(runs, lambda run: run(), rounds=3)
@@ -131,10 +131,15 @@ def _start(step: Step, contender: Contender) -> _Compiled:
     return _Compiled(process, process.submit(_first_step, step, contender))
 
 
-def _compared(name: str, actual: Tensor, expected: Tensor, dtype: torch.dtype) -> Verdict:
+def verdicts(results: dict[str, Tensor], expected: dict[str, Tensor], dtype: torch.dtype) -> list[Verdict]:
     """Both have been rounded in every layer, so they need agree in only half of their digits."""
-    error, size = (tensor.square().mean().sqrt().item() for tensor in (actual - expected, expected))
-    return Verdict(f"{name}, against stock's", "root mean square", error, size * torch.finfo(dtype).eps ** 0.5 / 2)
+
+    def verdict(name: str) -> Verdict:
+        actual, stock = results[name].double(), expected[name].double()
+        error, size = (tensor.square().mean().sqrt().item() for tensor in (actual - stock, stock))
+        return Verdict(f"{name}, against stock's", "root mean square", error, size * torch.finfo(dtype).eps ** 0.5 / 2)
+
+    return list(map(verdict, results))
 
 
 _compiled_here: list[timing.Run] = []
@@ -147,7 +152,7 @@ def _first_step(step: Step, contender: Contender) -> tuple[dict[str, Tensor], fl
     timing.synchronize(step.device)
     results, seconds = first_call(_compiled_here[0], step.device)
     timing.release_memory(step.device)
-    return {name: tensor.cpu().double() for name, tensor in results.items()}, loading_s + seconds
+    return {name: tensor.cpu() for name, tensor in results.items()}, loading_s + seconds
 
 
 def _step_ms(device: torch.device) -> float:

@@ -42,9 +42,14 @@ def host_times(runs: Sequence[Run], device: torch.device) -> list[float]:
 
 def finished_ms(run: Run, device: torch.device) -> float:
     """The median wall-clock time from a call until the device has finished it, whichever of the two is slower."""
+
+    def finish() -> None:
+        run()
+        synchronize(device)
+
     times: list[float] = []
     while len(times) < _FINISHED_REPEATS or sum(times) < _FINISHED_MS:
-        times.append(_wall_ms(lambda: (run(), synchronize(device))))
+        times.append(_wall_ms(finish))
     return statistics.median(times)
 
 
