@@ -40,10 +40,7 @@ def block_lists(options: Options, arguments: dict[str, Any]) -> tuple:
     try:
         return _with_our_kernels(options, arguments)
     except Unsupported as reason:
-        message = f"create_block_mask must evaluate every score: {reason}"
-        if options.strict:
-            raise report.StrictError(f"flexind.strict is set, but {message}") from None
-        report.log.warning("%s", message)
+        report.mask_declined(reason, options)
         return _with_reductions(**arguments)
 
 

@@ -116,12 +116,22 @@ def empty(site: Site) -> None:
 def declined(site: Site, reason: Unsupported, options: Options) -> None:
     """Notes that a call is left to PyTorch, or raises if the options forbid that."""
     decision = Decision(site, None, str(reason))
-    if options.strict:
-        raise StrictError(f"flexind.strict is set, but {decision}") from None
+    _refuse_if_strict(decision, options)
     if not isinstance(reason, Slower) and _recorded.get() is None:
         _warn_once(f"flexind leaves a call to PyTorch. {decision}")
     else:
         _note(decision)
+
+
+def mask_declined(reason: Unsupported, options: Options) -> None:
+    message = f"create_block_mask must evaluate every score: {reason}"
+    _refuse_if_strict(message, options)
+    _warn_once(message)
+
+
+def _refuse_if_strict(what: object, options: Options) -> None:
+    if options.strict:
+        raise StrictError(f"flexind.strict is set, but {what}") from None
 
 
 def operator_name(operator: Any) -> str:

@@ -17,7 +17,8 @@ constexpr int kWordKeys = 32;
 constexpr int kChunkWords = kChunkKeys / kWordKeys;
 
 constexpr const char* kMaskFault = "a mask_mod indexes a captured tensor out of bounds, or divides an integer by zero";
-constexpr const char* kScoreFault = "a score_mod indexes a captured tensor out of bounds, or divides an integer by zero";
+constexpr const char* kScoreFault =
+    "a score_mod indexes a captured tensor out of bounds, or divides an integer by zero";
 
 struct NoMod {
   struct Keys {};
