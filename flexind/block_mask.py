@@ -53,7 +53,7 @@ def create_block_mask(
     blocks = _static(BLOCK_SIZE if isinstance(BLOCK_SIZE, (tuple, list)) else (BLOCK_SIZE, BLOCK_SIZE))
     if len(blocks) != 2 or blocks[0] < 1 or blocks[1] < 1:
         raise ValueError(f"BLOCK_SIZE must be a positive integer or a pair of them, not {BLOCK_SIZE}")
-    device = torch.device((torch.accelerator.current_accelerator() or "cpu") if device is None else device)
+    device = torch.device(_default_device() if device is None else device)
     if torch.compiler.is_compiling():
         lists = _traced_lists(mask_mod, shape, device, blocks, separate_full_blocks)
     else:
@@ -65,6 +65,12 @@ def create_block_mask(
     if compute_dq_write_order:
         compat.add_dq_write_order(mask, dq_kv_order)
     return mask
+
+
+@torch.compiler.assume_constant_result
+def _default_device() -> str:
+    """Torch's own function takes the accelerator that it was built for, even on a machine without one."""
+    return str(torch.accelerator.current_accelerator(check_available=True) or "cpu")
 
 
 def _static(numbers: Sequence[int]) -> tuple[int, ...]:

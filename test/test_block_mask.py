@@ -4,7 +4,7 @@ import inspect
 
 import pytest
 import torch
-from conftest import CPU, TRITON
+from conftest import CPU, GPU, TRITON
 from oracle import check_attention
 from torch.nn.attention.flex_attention import BlockMask, and_masks, create_block_mask, flex_attention
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -173,3 +173,11 @@ def test_later_options_of_torch(options):
 def test_bad_arguments(arguments, error, message):
     with pytest.raises(error, match=message):
         flexind.create_block_mask(*arguments)
+
+
+def test_the_default_device_is_one_that_the_machine_has():
+    def counts():
+        return flexind.create_block_mask(lambda b, h, q, kv: q >= kv, None, None, 200, 200).kv_num_blocks
+
+    for function in (counts, torch.compile(counts, backend="eager", fullgraph=True)):
+        assert function().device.type == (GPU or "cpu")
