@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+from manual import snippets
 from oracle import check_attention, check_function, dense_flex_attention
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
@@ -74,6 +75,19 @@ def biased(score, b, h, q, kv, table):
 
 def quick_example():
     runpy.run_path(str(Path(__file__).parents[1] / "examples" / "distributed_block.py"))["compare"](world())
+
+
+def slow_the_manual():
+    sharding, converting = snippets("docs/distributed.md", "cpu")
+    inputs = dict(zip("qkv", (tensor.detach() for tensor in qkv(2, 4, 2, 70)), strict=True))
+    given = {"same_document": causal, "alibi": lambda score, b, h, q, kv: score + (kv - q) / 2**h}
+    given |= {"create_block_mask": functools.partial(create_block_mask, device="cpu"), "batch": 2, "length": 70}
+    names = globals() | given | inputs
+    exec(sharding, names)
+    check_attention(whole(names["out"]), *inputs.values(), score_mod=given["alibi"], mask_mod=causal)
+    names |= {"model": flex_attention, "args": tuple(inputs.values()), "kwargs": {"enable_gqa": True}}
+    exec(converting, names)
+    check_attention(whole(names["out"]), *inputs.values())
 
 
 def check_placements(attend, mesh, placements, kv_placements, sizes, table_placements=None):

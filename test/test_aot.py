@@ -155,12 +155,12 @@ def run_cpp_example(path, device, folder, reference):
     assert float(printed.split()[-1]) == pytest.approx(out.abs().mean().item(), rel=TOLERANCE[device])
 
 
+@pytest.mark.slow
 def test_cpp_example(package, tmp_path):
     device, path = package
     run_cpp_example(path, device, tmp_path, lambda *inputs: expected(device, inputs))
 
 
-@pytest.mark.slow
 def test_export_example(tmp_path):
     subprocess.run([sys.executable, EXAMPLES / "export_package.py", tmp_path / "model.pt2"], check=True)
     reference = functools.partial(F.scaled_dot_product_attention, is_causal=True)
