@@ -7,6 +7,8 @@ import triton.language as tl
 
 from flexind.templates.entry import Value, View, view
 from flexind.templates.launch import Scalar
+from flexind.templates.mods.build import Term
+from flexind.templates.mods.program import Mod
 from flexind.templates.problem import Problem
 
 # What a line's lists say of a block.
@@ -26,6 +28,14 @@ def lists_of(problem: Problem, *, by_query: bool) -> tuple[List, ...]:
         List(view(listed.counts, problem.sizes), view(listed.indices, problem.sizes), Scalar(listed.indices.sizes[3]))
         for listed in problem.block_lists(by_query=by_query)
     )
+
+
+def under_states(mask: Mod | None, state: Term, may_be_full: Term | bool = True) -> Mod:
+    """The mask as the lists bind it, given the state of each score's block."""
+    partial, full = state.eq(PARTIAL.value), state.eq(FULL.value) & may_be_full
+    if mask is None:
+        return Mod((partial | full).node)
+    return Mod((full | (partial & Term(mask.result))).node, mask.fault and (partial & Term(mask.fault)).node)
 
 
 @triton.jit

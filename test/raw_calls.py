@@ -8,6 +8,7 @@ from oracle import Call, Reference, Results
 from flexind.fallbacks import BoundRecipe
 from flexind.templates.mods.build import argument
 from flexind.templates.mods.program import INDICES, Mod
+from flexind.templates.mods.ranges import Domain, simplify
 from flexind.templates.problem import Backward, BlockList, BlockLists, Forward, Problem, Sparsity
 from flexind.templates.tensor import Tensor
 
@@ -30,7 +31,8 @@ class RawCall:
             fields["sparsity"] = Sparsity(*block_mask.BLOCK_SIZE, *sides)
             mask = block_mask.mask_mod
         if mask is not None and "mask_mod" not in fields:
-            fields["mask_mod"] = Mod(mask(*map(argument, INDICES)).node)
+            domain = Domain(StaticSizes(), *self.rows, key.size(2))
+            fields["mask_mod"] = simplify(Mod(mask(*map(argument, INDICES)).node), domain)
         inputs = map(self.describe, ("query", "key", "value"), (query, key, value))
         scale = query.size(3) ** -0.5 if scale is None else scale
         self.problem = Problem(device, StaticSizes(), *inputs, scale, **fields)

@@ -15,7 +15,7 @@ from torch.nn.attention.flex_attention import AuxRequest, create_block_mask, fle
 
 from flexind.lowerings.device import describe_device
 from flexind.templates import hopper
-from flexind.templates.hopper.config import backward_config, forward_config
+from flexind.templates.hopper.config import ShortConfig, backward_config, forward_config, short_config
 from flexind.templates.select import is_hopper
 
 HOPPER = Target("hopper", "cuda", "hopper", torch.bfloat16, 128)
@@ -55,10 +55,21 @@ def test_kernels_fit_and_keep_their_products_asynchronous(run_python, dims):
         assert 0 < waits <= products / 4
 
 
-def raw_call(q_len, kv_len, mask_mod=None, *, dims=(128, 128), heads=(4, 2), dtype=torch.bfloat16, block=128, size=1):
+def raw_call(
+    q_len,
+    kv_len,
+    mask_mod=None,
+    *,
+    dims=(128, 128),
+    heads=(4, 2),
+    dtype=torch.bfloat16,
+    block=128,
+    size=1,
+    by_head=True,
+):
     shapes = (heads[0], q_len, dims[0]), (heads[1], kv_len, dims[0]), (heads[1], kv_len, dims[1])
     query, key, value = (HOPPER.randn(2, length, h, dim, dtype=dtype).transpose(1, 2) for h, length, dim in shapes)
-    mask = mask_mod and create_block_mask(mask_mod, 2, heads[0], q_len, kv_len, "cuda", block)
+    mask = mask_mod and create_block_mask(mask_mod, 2, heads[0] if by_head else 1, q_len, kv_len, "cuda", block)
     return RawCall(describe_device(query.device), query * size, key, value, mask)
 
 
@@ -85,7 +96,7 @@ def neighbourhood(b, h, q, kv):
 @on_hopper
 @pytest.mark.parametrize("dims", [(64, 64), (128, 128)], ids=str)
 def test_odd_lengths(dims):
-    for q_len, kv_len in ((1, 1), (65, 127), (333, 1001), (777, 130)):
+    for q_len, kv_len in ((1, 1), (65, 127), (333, 1001), (777, 130), (1500, 1411)):
         run_both(raw_call(q_len, kv_len, window, dims=dims))
 
 
@@ -121,6 +132,44 @@ def test_three_consumers_and_a_shared_group():
     call = raw_call(1000, 1100, dims=(64, 64), heads=(6, 1))
     for heads in (2, 6):
         run_both(call, backward=backward_config(call.problem)._replace(heads_per_job=heads))
+
+
+@on_hopper
+@pytest.mark.parametrize("dims", [(64, 64), (40, 16)], ids=str)
+def test_short_lines(dims):
+    def narrow(b, h, q, kv):
+        """Lines of the second batch entry outgrow a round, which the estimate does not see."""
+        return (kv <= q - 70 * b) & (q - kv < 100 + 400 * b)
+
+    for q_len, kv_len, mask_mod in ((1001, 900, narrow), (333, 130, None), (65, 1, None)):
+        call = raw_call(q_len, kv_len, mask_mod, dims=dims, heads=(6, 2), by_head=False)
+        assert isinstance(hopper.forward(call.forward()).config, ShortConfig)
+        run_both(call, short_config(call.problem)._replace(heads_per_job=3, query_stages=2))
+
+
+@on_hopper
+@pytest.mark.parametrize(("height", "width", "dim"), [(16, 128, 64), (15, 200, 128), (12, 256, 256)])
+def test_patches_of_a_grid(height, width, dim):
+    def near(b, h, q, kv):
+        return (abs(q // width - kv // width) <= 3 + b) & (abs(q % width - kv % width) <= 4)
+
+    call = raw_call(height * width, height * width, near, dims=(dim, dim), heads=(2, 1))
+    assert forward_config(call.problem).key_patches and backward_config(call.problem).key_patches
+    run_both(call)
+
+
+@on_hopper
+def test_a_learned_bias_on_patches():
+    def near(b, h, q, kv):
+        return (abs(q // 128 - kv // 128) <= 3) & (abs(q % 128 - kv % 128) <= 3)
+
+    def biased(score, b, h, q, kv):
+        return score + table[h, (q // 128 - kv // 128 + 3).clamp(0, 6), (q % 128 - kv % 128 + 3).clamp(0, 6)]
+
+    table = torch.randn(2, 7, 7, device="cuda", requires_grad=True)
+    call = {"score_mod": biased, "block_mask": create_block_mask(near, None, None, 2048, 2048, "cuda")}
+    inputs = HOPPER.qkv(2048, 2048, requires_grad=True)
+    check_attention(HOPPER.compile(flex_attention)(*inputs, **call), *inputs, captures=[table], **call)
 
 
 @on_hopper

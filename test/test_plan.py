@@ -8,9 +8,9 @@ from torch.nn.attention.flex_attention import BlockMask, create_block_mask
 
 from flexind.fallbacks import BoundRecipe
 from flexind.lowerings.device import describe_device
-from flexind.templates.launch import Recipe
-from flexind.templates.plan import Tiling, plan
-from flexind.templates.plan.estimate import Line
+from flexind.templates.plan import Tiling, patches, plan
+from flexind.templates.plan.estimate import Line, has_lines_within
+from flexind.templates.steps import Steps
 
 Q_LEN, KV_LEN = 300, 333
 
@@ -36,9 +36,18 @@ def from_mod(block_size=128):
     return create_block_mask(window, 1, 2, Q_LEN, KV_LEN, "cpu", block_size)
 
 
+def opaque():
+    """Only evaluation tells its tiles apart, and empty and full ones lie among the masked ones."""
+
+    def keep(b, h, q, kv):
+        return ((q ^ kv) & 128 > 0) & (((q + kv) & 256 > 0) | stripes(b, h, q, kv)) | ((q | kv) < 64)
+
+    return create_block_mask(keep, 1, 1, Q_LEN, KV_LEN, "cpu", 256)
+
+
 def dense(mask, h):
-    q, kv = torch.arange(Q_LEN)[:, None], torch.arange(KV_LEN)
-    keep = torch.zeros(Q_LEN, KV_LEN, dtype=torch.bool)
+    q, kv = torch.arange(mask.shape[2])[:, None], torch.arange(mask.shape[3])
+    keep = torch.zeros(mask.shape[2:], dtype=torch.bool)
     lists = [(mask.kv_num_blocks, mask.kv_indices), (mask.full_kv_num_blocks, mask.full_kv_indices)]
     for (counts, indices), kept in zip(lists, (mask.mask_mod(0, h, q, kv), True), strict=True):
         for line, count in enumerate(counts[0, h]):
@@ -64,6 +73,8 @@ def decode(tensors, tiling, plan_line, masked, count):
         (from_mod, Tiling(128, 128, holds_keys=False), 2),
         (from_mod, Tiling(128, 64, holds_keys=True), 9),
         (lambda: from_mod((32, 64)), Tiling(192, 64, holds_keys=False), 2),
+        (opaque, Tiling(128, 64, holds_keys=True), 9),
+        (opaque, Tiling(64, 64, holds_keys=False), 2),
         (hand_built, Tiling(192, 128, holds_keys=False), 2),
         (hand_built, Tiling(128, 128, holds_keys=True), 9),
     ],
@@ -73,14 +84,63 @@ def test_a_plan_holds_exactly_the_mask(make_mask, tiling, undecided, monkeypatch
     query, key, value = TRITON.qkv(Q_LEN, KV_LEN)
     call = RawCall(describe_device(query.device), query, key, value, mask.to(query.device))
     monkeypatch.setattr("flexind.templates.plan.middle_line", lambda _: Line(0, undecided))
-    planned = plan(call.problem, tiling)
-    run = BoundRecipe(Recipe("plan", tiling, planned.launches, planned.scratch), call.tensors)
+    check_plan(call, tiling, [dense(mask, h) for h in range(mask.shape[1])])
+
+
+def in_patch_order(keep, cut):
+    """The first axis, with rows of False beyond the grid."""
+    y, x, inside = patches.cell.fn(cut, torch.arange(cut.length))
+    return keep[torch.where(inside, y * cut.width + x, 0)] & inside[:, None]
+
+
+def neighbourhood(width, reach):
+    return lambda b, h, q, kv: (abs(q // width - kv // width) <= reach) & (abs(q % width - kv % width) <= reach)
+
+
+@pytest.mark.parametrize(("holds_keys", "width", "edited"), [(False, 32, True), (True, 40, False)])
+def test_patches_hold_exactly_the_mask(holds_keys, width, edited):
+    length, tiling = 7 * width, Tiling(128, 64, holds_keys)
+    mask = create_block_mask(neighbourhood(width, 2), 1, 1, length, length, "cpu")
+    if edited:
+        mask.kv_num_blocks[0, 0] = 1
+        mask.full_kv_num_blocks[0, 0, 0], mask.full_kv_indices[0, 0, 0, 0] = 1, 1
+    query, key, value = TRITON.qkv(length, length)
+    call = RawCall(describe_device(query.device), query, key, value, mask.to(query.device))
+    cuts = (patches.cut(7, width, 8, 16), patches.cut(7, width, 4, 16, 2, 2))[:: -1 if holds_keys else 1]
+    expected = in_patch_order(in_patch_order(dense(mask, 0), cuts[0]).T, cuts[1]).T
+    check_plan(call, tiling, [expected], cuts)
+
+
+def problem_of(mask, length):
+    tensor = torch.empty(1, 1, length, 64, device="meta")
+    return RawCall(describe_device(torch.device("cpu")), tensor, tensor, tensor, mask=mask).problem
+
+
+def test_patches_are_chosen_where_they_save_work():
+    def chosen(mask):
+        return patches.choose(problem_of(mask, 192 * 192), Tiling(128, 128, holds_keys=False))[1]
+
+    assert chosen(neighbourhood(192, 4)) == patches.cut(192, 192, 8, 16, up=4, left=4)
+    assert chosen(neighbourhood(192, 100)) is None
+    assert chosen(lambda b, h, q, kv: q // 192 == kv // 192) is None
+
+
+def test_short_lines_are_short_throughout():
+    assert has_lines_within(problem_of(lambda b, h, q, kv: abs(q - kv) <= 64, 4000), 64, 3)
+    assert not has_lines_within(problem_of(lambda b, h, q, kv: abs(q - kv) <= 65, 4000), 64, 3)
+    assert not has_lines_within(problem_of(lambda b, h, q, kv: (abs(q - kv) <= 9) | (q < 1), 4000), 64, 3)
+    assert has_lines_within(problem_of(None, 192), 64, 3)
+
+
+def check_plan(call, tiling, by_head, cuts=(None, None)):
+    order = patches.order(call.problem, *cuts, holds_keys=tiling.holds_keys)
+    planned = plan(order.problem, tiling)
+    run = BoundRecipe((order.steps + Steps(planned.launches, planned.scratch)).recipe("plan", tiling), call.tensors)
     run()
 
     records = run.tensors["plan_records"].view(-1, int(planned.lines), 4)
-    assert len(records) == mask.shape[1]
-    for h, ranked in enumerate(records.tolist()):
-        expected = dense(mask, h).T if tiling.holds_keys else dense(mask, h)
+    for h, (ranked, expected) in enumerate(zip(records.tolist(), by_head, strict=True)):
+        expected = expected.T if tiling.holds_keys else expected
         assert sorted(record[0] for record in ranked) == list(range(planned.lines))
         for line, masked, count, _ in ranked:
             keep, tiles = decode(run.tensors, tiling, h * len(ranked) + line, masked, count)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import torch
 from torch.utils._sympy.functions import Min
 
@@ -10,6 +12,7 @@ from flexind.templates.hopper.queue import Queue
 from flexind.templates.launch import Descriptor, Launch, Pointer, Scalar
 from flexind.templates.mods.program import in_order
 from flexind.templates.plan import Planned
+from flexind.templates.plan.patches import Patches
 from flexind.templates.problem import Problem, Unsupported
 from flexind.templates.tensor import Size, Tensor, divides
 
@@ -31,14 +34,26 @@ def check_score_mod(problem: Problem) -> None:
 
 
 def descriptors(
-    problem: Problem, tensor: Tensor, rows: int, parts: tuple[int, ...], *, writes: bool = False
+    problem: Problem,
+    tensor: Tensor,
+    rows: int,
+    parts: tuple[int, ...],
+    patches: Patches | None = None,
+    *,
+    writes: bool = False,
 ) -> tuple[Descriptor, ...]:
     vector = 16 // tensor.dtype.itemsize
     strides = [stride for size, stride in zip(tensor.sizes[:3], tensor.strides, strict=False) if size != 1]
     even = all(divides(vector, stride, problem.sizes) for stride in strides)
     if not (tensor.aligned and even and tensor.strides[3] == 1):
         raise Unsupported(f"the rows of {tensor.name} are not contiguous, or do not begin at multiples of 16 bytes")
-    return tuple(Descriptor(tensor, (1, 1, rows, width), writes) for width in parts)
+    box: tuple[int, ...] = (rows,)
+    if patches is not None:
+        (batch, heads, _, dim), step = tensor.sizes, tensor.strides[2]
+        sizes = (batch, heads, patches.height, patches.width, dim)
+        tensor = replace(tensor, sizes=sizes, strides=(*tensor.strides[:2], patches.width * step, step, 1))
+        box = (rows // patches.columns, patches.columns)
+    return tuple(Descriptor(tensor, (1, 1, *box, width), writes) for width in parts)
 
 
 def launch(name: str, body: Value, tree: dict[str, Value], blocks: Size, registers: int) -> Launch:

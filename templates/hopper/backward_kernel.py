@@ -165,13 +165,11 @@ def _store(
     staging: gl.shared_memory_descriptor,
     tile: gl.tuple,
     factor: gl.constexpr,
-    job: Job,
-    consumer: gl.constexpr,
+    corner: gl.tuple,
 ) -> None:
     for part in gl.static_range(len(tile)):
         buffer = query_gradient.buffer_for(descriptors[part], staging)
-        row = (job.line * CONSUMERS + consumer) * ROWS
-        tiles.store_part(descriptors, part, buffer, tile[part] * factor, job.b, job.h, row, 0)
+        tiles.store_part(descriptors, part, buffer, tile[part] * factor, corner, 0)
 
 
 @gluon.jit
@@ -215,8 +213,9 @@ def _consumer(
             steps += job.length
         ring.release(rings.key, keys, True)
         _send_last_piece(outputs, buffers.staging, job, state[2], config, consumer)
-        _store(outputs.grad_value, buffers.staging, state[1], 1.0, job, consumer)
-        _store(outputs.grad_key, buffers.staging, state[0], outputs.scale, job, consumer)
+        corner = tiles.corner_of(job.b, job.h, (job.line * CONSUMERS + consumer) * ROWS, config.key_patches)
+        _store(outputs.grad_value, buffers.staging, state[1], 1.0, corner)
+        _store(outputs.grad_key, buffers.staging, state[0], outputs.scale, corner)
         keys, values = keys + 1, values + (job.length > 0).to(gl.int32)
         job = queue.receive(rings.key, keys)
     tma.store_wait(0)

@@ -6,6 +6,7 @@ import itertools
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import sympy
 import torch
 
 from flexind.templates.entry import Value, triton_launch, view
@@ -14,14 +15,14 @@ from flexind.templates.hopper.backward_steps import Inputs, Outputs
 from flexind.templates.hopper.config import ROWS, BackwardConfig, backward_config
 from flexind.templates.hopper.query_gradient import Target
 from flexind.templates.launch import Descriptor, Launch, Pointer, Recipe, Scalar
-from flexind.templates.plan import Planned, Tiling, plan
+from flexind.templates.plan import Planned, Tiling, patches, plan
+from flexind.templates.plan.patches import Patches
 from flexind.templates.portable.recipes import recomputed_statistics
 from flexind.templates.problem import Backward, Problem, Unsupported
 from flexind.templates.steps import Steps
 from flexind.templates.tensor import Size, Tensor, ceil_div
 
-MOST_DIRECT_SHARES = 4
-PASS_WARPS = 8
+MOST_DIRECT_SHARES = 10
 _WIDE_COLUMNS = rows.WIDE_COLUMNS.value
 
 
@@ -44,24 +45,39 @@ def backward(call: Backward, config: BackwardConfig | None = None) -> Recipe:
     config = config or backward_config(problem, scatters)
     if config.keys == ROWS and scatters:
         raise Unsupported("at these head dims or block sizes it has no gradients for captured tensors")
-    planned = plan(problem, Tiling(config.keys, config.queries, holds_keys=True))
+    order = patches.order(problem, config.query_patches, config.key_patches, holds_keys=True)
+    planned = plan(order.problem, Tiling(config.keys, config.queries, holds_keys=True))
     sharers = problem.group // config.heads_per_job
     scratch = _scratch(call, config, sharers)
-    mods = mod_steps.for_backward(problem, planned, call.score_grad)
+    mods = mod_steps.for_backward(order.problem, planned, order.mod(call.score_grad))
     recomputing, peaks = Steps(), None
     if config.statistics == 3:
         rounded = replace(problem, score_mod=mods.as_computed, scale=1.0) if mods.as_computed else problem
         recomputing, log2_mass, peaks = recomputed_statistics(replace(call, problem=rounded))
         call = replace(call, lse_log2=log2_mass)
-    launches = [*planned.launches, *mods.before, *recomputing.launches, _prepare(call, config, scratch, peaks)]
-    launches += [_main(call, config, planned, mods, scratch), _round(call, config, scratch), *mods.after]
+    launches = [
+        *order.steps.launches,
+        *planned.launches,
+        *mods.before,
+        *recomputing.launches,
+        _prepare(call, config, scratch, peaks),
+    ]
+    launches += [_main(call, config, planned, mods, scratch), *mods.after]
+    if not _all_direct(problem, config):
+        launches.append(_round(call, config, scratch))
     if sharers > 1:
         launches.append(_sum_groups(call, scratch, sharers))
     return Recipe(
         "hopper",
         config,
         tuple(launches),
-        (*planned.scratch, *mods.scratch, *recomputing.scratch, *(scratch if sharers > 1 else scratch[:3])),
+        (
+            *order.steps.scratch,
+            *planned.scratch,
+            *mods.scratch,
+            *recomputing.scratch,
+            *(scratch if sharers > 1 else scratch[:3]),
+        ),
     )
 
 
@@ -69,9 +85,22 @@ def has_scatters(call: Backward) -> bool:
     return call.score_grad is not None and bool(call.score_grad.scatters)
 
 
+def _most_direct(config: BackwardConfig) -> int:
+    """How many shares of a query's gradient may be added in the result itself. TMA cannot store a shifted patch."""
+    return -1 if config.keys == ROWS or config.query_patches else MOST_DIRECT_SHARES
+
+
+def _all_direct(problem: Problem, config: BackwardConfig) -> bool:
+    return problem.sizes.known(sympy.Le(problem.kv_len, _most_direct(config) * config.keys))
+
+
+def _length(tensor: Tensor, order: Patches | None) -> Size:
+    return order.length if order else tensor.sizes[2]
+
+
 def _scratch(call: Backward, config: BackwardConfig, sharers: int) -> _Scratch:
     problem = call.problem
-    steps = problem.batch * problem.heads * ceil_div(problem.q_len, config.queries)
+    steps = problem.batch * problem.heads * ceil_div(_length(problem.query, config.query_patches), config.queries)
     step_rows = config.queries * sum(config.qk_parts) // _WIDE_COLUMNS
 
     def shares(grad: Tensor) -> Tensor:
@@ -81,7 +110,11 @@ def _scratch(call: Backward, config: BackwardConfig, sharers: int) -> _Scratch:
     return _Scratch(
         Tensor.contiguous("statistics", torch.float32, (steps * config.statistics * config.queries,)),
         Tensor.contiguous("wide_rows", torch.int32, (steps,)),
-        Tensor.contiguous("wide_grad_query", torch.float32, (steps * step_rows, _WIDE_COLUMNS)),
+        Tensor.contiguous(
+            "wide_grad_query",
+            torch.float32,
+            ((1 if _all_direct(problem, config) else steps) * step_rows, _WIDE_COLUMNS),
+        ),
         shares(call.grad_key),
         shares(call.grad_value),
     )
@@ -114,22 +147,23 @@ def _main(
     call: Backward, config: BackwardConfig, planned: Planned, mods: mod_steps.ModSteps, scratch: _Scratch
 ) -> Launch:
     problem, split = call.problem, config.keys == ROWS
+    by_query, by_key = config.query_patches, config.key_patches
     step_bytes = config.queries * (6 * problem.qk_dim + 2 * problem.v_dim)
     jobs, blocks = arguments.queue(problem, planned, scratch.grad_key.sizes[1], step_bytes=step_bytes, sharing=1)
     tree = {
         "inputs": Inputs(
-            arguments.descriptors(problem, problem.query, config.queries, config.qk_parts),
-            arguments.descriptors(problem, problem.key, config.keys, config.qk_parts),
-            arguments.descriptors(problem, problem.value, config.keys, config.v_parts),
-            arguments.descriptors(problem, call.grad_out, config.queries, config.v_parts),
+            arguments.descriptors(problem, problem.query, config.queries, config.qk_parts, by_query),
+            arguments.descriptors(problem, problem.key, config.keys, config.qk_parts, by_key),
+            arguments.descriptors(problem, problem.value, config.keys, config.v_parts, by_key),
+            arguments.descriptors(problem, call.grad_out, config.queries, config.v_parts, by_query),
             Descriptor(scratch.statistics, (config.queries,)),
             Pointer(scratch.wide_rows),
             problem.group,
         ),
         "outputs": Outputs(
             _wide(config, scratch, writes=True) if split else tuple(_target(call, scratch, p) for p in _pieces(config)),
-            arguments.descriptors(problem, scratch.grad_key, ROWS, config.qk_parts, writes=True),
-            arguments.descriptors(problem, scratch.grad_value, ROWS, config.v_parts, writes=True),
+            arguments.descriptors(problem, scratch.grad_key, ROWS, config.qk_parts, by_key, writes=True),
+            arguments.descriptors(problem, scratch.grad_value, ROWS, config.v_parts, by_key, writes=True),
             float(problem.scale),
         ),
         "jobs": jobs,
@@ -146,18 +180,22 @@ def _matrix(problem: Problem, tensor: Tensor, *, writes: bool = False) -> rows.M
     return rows.Matrix(view(tensor, problem.sizes, writes=writes), dim, 1 << (dim - 1).bit_length())
 
 
-def _pass(name: str, body: Any, tensor: Tensor, step: int, tree: dict[str, Value]) -> Launch:
+def _pass(
+    name: str, body: Any, tensor: Tensor, step: int, tree: dict[str, Value], order: Patches | None = None
+) -> Launch:
     """A launch with one program for every `step` rows of `tensor`."""
-    batch, heads, length = tensor.sizes[:3]
+    (batch, heads), length = tensor.sizes[:2], _length(tensor, order)
     programs: Size = batch * heads * ceil_div(length, step)
-    steps = rows.Steps(Scalar(heads), Scalar(length), step)
-    return triton_launch(name, body, {"steps": steps, **tree}, (programs,), num_warps=PASS_WARPS, launch_pdl=True)
+    steps = rows.Steps(Scalar(heads), Scalar(length), step, order)
+    return triton_launch(name, body, {"steps": steps, **tree}, (programs,), num_warps=8, launch_pdl=True)
 
 
 def _prepare(call: Backward, config: BackwardConfig, scratch: _Scratch, peaks: Tensor | None) -> Launch:
     problem, sparsity = call.problem, call.problem.sparsity
-    counts = tuple(view(listed.counts, problem.sizes) for listed in problem.block_lists(by_query=True))
-    most_direct = -1 if config.keys == ROWS else MOST_DIRECT_SHARES
+    lists = () if config.query_patches else problem.block_lists(by_query=True)
+    counts = tuple(view(listed.counts, problem.sizes) for listed in lists)
+    # The lists count whole blocks, which may reach past the keys.
+    most_direct = 2**31 - 1 if _all_direct(problem, config) else _most_direct(config)
     blocks = (sparsity.q_block, sparsity.kv_block // config.keys) if sparsity else (1, 1)
     tree = {
         "out": _matrix(problem, call.out),
@@ -170,7 +208,7 @@ def _prepare(call: Backward, config: BackwardConfig, scratch: _Scratch, peaks: T
         "wide": _wide(config, scratch, writes=True),
         "grad_query": _matrix(problem, call.grad_query, writes=True),
     }
-    return _pass("prepare_backward", rows.prepare, problem.query, config.queries, tree)
+    return _pass("prepare_backward", rows.prepare, problem.query, config.queries, tree, config.query_patches)
 
 
 def _round(call: Backward, config: BackwardConfig, scratch: _Scratch) -> Launch:
@@ -179,7 +217,9 @@ def _round(call: Backward, config: BackwardConfig, scratch: _Scratch) -> Launch:
         "grad_query": _matrix(call.problem, call.grad_query, writes=True),
         "scale": float(call.problem.scale),
     }
-    return _pass("round_query_gradient", rows.round_query_gradient, call.grad_query, config.queries, tree)
+    return _pass(
+        "round_query_gradient", rows.round_query_gradient, call.grad_query, config.queries, tree, config.query_patches
+    )
 
 
 def _sum_groups(call: Backward, scratch: _Scratch, sharers: int) -> Launch:

@@ -89,7 +89,8 @@ def _load_held(
     note: gl.tuple = None,
 ) -> None:
     barrier = ring.claim(target, done, tiles.nbytes(descriptors.type), note)
-    tiles.load(descriptors, target.tiles, ring.slot(target, done), barrier, job.b, kv_head, job.line * config.keys)
+    corner = tiles.corner_of(job.b, kv_head, job.line * config.keys, config.key_patches)
+    tiles.load(descriptors, target.tiles, ring.slot(target, done), barrier, corner)
 
 
 @gluon.jit
@@ -106,10 +107,10 @@ def _load_step(
 ) -> None:
     number = (job.b * jobs.heads * config.heads_per_job + h) * plan.line_steps + step
     nbytes: gl.constexpr = tiles.nbytes((inputs.query + inputs.grad_out).type) + 4 * config.statistics * config.queries
-    row, slot = step * config.queries, ring.slot(target, steps)
+    corner, slot = tiles.corner_of(job.b, h, step * config.queries, config.query_patches), ring.slot(target, steps)
     barrier = ring.claim(target, steps, nbytes, Address(h, step, gl.load(inputs.wide_rows + number)))
-    tiles.load(inputs.query, target.tiles.query, slot, barrier, job.b, h, row)
-    tiles.load(inputs.grad_out, target.tiles.grad_out, slot, barrier, job.b, h, row)
+    tiles.load(inputs.query, target.tiles.query, slot, barrier, corner)
+    tiles.load(inputs.grad_out, target.tiles.grad_out, slot, barrier, corner)
     for kind in gl.static_range(config.statistics):
         buffer = target.tiles.statistics.index(config.statistics * slot + kind)
         tma_load(inputs.statistics, [(config.statistics * number + kind) * config.queries], barrier, buffer)

@@ -6,8 +6,9 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from flexind.templates.mods import fold
-from flexind.templates.plan import varies
-from flexind.templates.plan.estimate import middle_line
+from flexind.templates.plan import Tiling, patches, varies
+from flexind.templates.plan.estimate import has_lines_within, middle_line
+from flexind.templates.plan.patches import Patches
 from flexind.templates.problem import Problem, Unsupported
 
 ROWS = 64
@@ -32,6 +33,9 @@ class ForwardConfig(NamedTuple):
     """Consumers start their products in a fixed order, so that their softmaxes do not compete."""
     masked_loop: bool
     """Whether long runs of masked steps get a loop of their own, which takes a second to compile."""
+    query_patches: Patches | None = None
+    key_patches: Patches | None = None
+    searches: bool = False
 
 
 class ShortConfig(NamedTuple):
@@ -64,6 +68,8 @@ class BackwardConfig(NamedTuple):
     """The numbers that each query brings: 2, or 3 where its log-sum-exp may be too coarse and is split."""
     lean: bool = False
     """The weights are rounded before their gradient is computed, which frees a third of the tiles' registers."""
+    query_patches: Patches | None = None
+    key_patches: Patches | None = None
 
 
 def _parts(dim: int) -> tuple[int, ...]:
@@ -93,6 +99,8 @@ def forward_config(problem: Problem, consumers: int | None = None) -> ForwardCon
     query_bytes, step_bytes = 2 * consumers * ROWS * qk, 2 * keys * (qk + v)
     free = _TILE_BYTES - 2 * consumers * ROWS * sum(v_parts[:output_buffers]) - query_bytes
     query_stages = 2 if free >= query_bytes + 2 * step_bytes else 1
+    tiling = Tiling(consumers * ROWS, keys, holds_keys=False)
+    query_patches, key_patches = patches.choose(problem, tiling) if consumers == 2 else (None, None)
     return ForwardConfig(
         consumers=consumers,
         keys=keys,
@@ -103,13 +111,28 @@ def forward_config(problem: Problem, consumers: int | None = None) -> ForwardCon
         output_buffers=output_buffers,
         query_in_registers=consumers == 2 and qk <= 128 and v <= 128,
         take_turns=qk > 128,
-        masked_loop=line.undecided > 4,
+        masked_loop=line.undecided > 4 or key_patches is not None,
+        query_patches=query_patches,
+        key_patches=key_patches,
     )
+
+
+def is_short(problem: Problem) -> bool:
+    narrow = max(problem.qk_dim, problem.v_dim) <= ROWS and problem.score_mod is None
+    return narrow and not problem.batch_invariant and has_lines_within(problem, ROWS, 3)
 
 
 def short_config(problem: Problem) -> ShortConfig:
     heads = _shares_of_a_group(problem, holds_keys=False)[-1]
-    return ShortConfig(ROWS, _parts(problem.qk_dim), _parts(problem.v_dim), 3, min(heads, 2), heads, 168)
+    return ShortConfig(
+        _step(problem.blocks[1], ROWS, "key"),
+        _parts(problem.qk_dim),
+        _parts(problem.v_dim),
+        3,
+        min(heads, 2),
+        heads,
+        168,
+    )
 
 
 def _fits_three(problem: Problem) -> bool:
@@ -142,10 +165,13 @@ def backward_config(problem: Problem, scatters: bool = False) -> BackwardConfig:
     keys = _step(kv_block, 128 if qk + v <= 320 else 64, "key")
     queries = _step(q_block, 128 if keys == 128 and qk + v <= 128 else 64, "query")
     heads_per_job, statistics = _heads_per_job(problem, keys), 3 if _splits_lse(problem) else 2
+    cuts = patches.choose(problem, Tiling(keys, queries, holds_keys=True))
     if keys == ROWS:
         qk_parts, v_parts = ((ROWS,) * -(-dim // ROWS) for dim in (qk, v))
         stages = 2 if qk + v <= 256 else 1
-        return BackwardConfig(keys, queries, qk_parts, v_parts, 2, stages, stages, heads_per_job, statistics)
+        return BackwardConfig(
+            keys, queries, qk_parts, v_parts, 2, stages, stages, heads_per_job, statistics, False, *cuts
+        )
     key_bytes, value_bytes = 2 * keys * qk, 2 * keys * v
     free = _TILE_BYTES - key_bytes - value_bytes - 4 * queries * (qk + v + keys) - 8 * ROWS * ROWS
     if scatters or statistics * queries > 256:
@@ -156,7 +182,7 @@ def backward_config(problem: Problem, scatters: bool = False) -> BackwardConfig:
     value_stages = 2 if free >= key_bytes + value_bytes else 1
     lean = scatters or (qk + v) // 2 + queries + queries // 8 > _TILE_REGISTERS
     return BackwardConfig(
-        keys, queries, qk_parts, v_parts, 2, key_stages, value_stages, heads_per_job, statistics, lean
+        keys, queries, qk_parts, v_parts, 2, key_stages, value_stages, heads_per_job, statistics, lean, *cuts
     )
 
 

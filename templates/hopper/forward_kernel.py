@@ -43,13 +43,11 @@ def _load_step(
     descriptors: gl.tuple,
     target: Ring,
     count: gl.tensor,
-    job: Job,
-    kv_head: gl.tensor,
-    column: gl.tensor,
+    corner: gl.tuple,
     note: gl.tuple = None,
 ) -> None:
     barrier = ring.claim(target, count, tiles.nbytes(descriptors.type), note)
-    tiles.load(descriptors, target.tiles, ring.slot(target, count), barrier, job.b, kv_head, column)
+    tiles.load(descriptors, target.tiles, ring.slot(target, count), barrier, corner)
 
 
 @gluon.jit
@@ -58,7 +56,8 @@ def _load_queries(inputs: Inputs, rings: Inputs, count: gl.tensor, job: Job, con
     for consumer in gl.static_range(config.consumers):
         slot = ring.slot(rings.query, count) * config.consumers + consumer
         place = _place(job, 0, config, consumer)
-        tiles.load(inputs.query, rings.query.tiles, slot, barrier, place.b, place.h, place.row)
+        corner = tiles.corner_of(place.b, place.h, place.row, config.query_patches)
+        tiles.load(inputs.query, rings.query.tiles, slot, barrier, corner)
 
 
 @gluon.jit
@@ -72,12 +71,13 @@ def _loader(
         job, step = queue.job_at(jobs, plan, width, ticket)
         kv_head, drawn = job.h // jobs.sharing, 0
         for place in range(gl.maximum(job.length, 1)):
-            following, column = queue.step_at(plan, job, place + 1), step * config.keys
+            following = queue.step_at(plan, job, place + 1)
+            corner = tiles.corner_of(job.b, kv_head, step * config.keys, config.key_patches)
             drawn = queue.draw_near_end(jobs, plan, place, job.length, drawn)
-            _load_step(inputs.key, rings.key, steps, job, kv_head, column, (step,) if notes_steps else None)
+            _load_step(inputs.key, rings.key, steps, corner, (step,) if notes_steps else None)
             if place == 0:
                 _load_queries(inputs, rings, done, job, config)
-            _load_step(inputs.value, rings.value, steps, job, kv_head, column)
+            _load_step(inputs.value, rings.value, steps, corner)
             step, steps = following, steps + 1
         ticket, done = queue.ticket_of(drawn), done + 1
     queue.stop(rings.query, done)
@@ -163,7 +163,7 @@ def _any_turn(
         if config.query_in_registers:
             ring.arrive(rings.query, at.jobs - 1, True)
         if at.steps > 0:
-            forward_ends.store(outputs, buffers, out, state, last, scores)
+            forward_ends.store(outputs, buffers, out, state, last, scores, config.query_patches)
     products = warpgroup_mma_wait(0, deps=[started])
     ring.release(rings.key, at.steps, True)
     if at.job.length != queue.STOP:
@@ -171,7 +171,14 @@ def _any_turn(
         if (at.place < at.job.masked) | (at.job.length == 0):
             values = lanes.mask(values, words, float("-inf"))
         state, out = softmax.advance(
-            state, out, scores, values, offset, at.place == 0, outputs.out[0].dtype, outputs.max_log2 is not None
+            state,
+            out,
+            scores,
+            values,
+            offset,
+            at.place == 0,
+            outputs.out[0].dtype,
+            config.searches or outputs.max_log2 is not None,
         )
     return Cursor(at.job, at.place, at.jobs, at.steps + 1), registers, state, out
 
@@ -201,7 +208,7 @@ def _inner_turn(
     if masked:
         values = lanes.mask(values, words, float("-inf"))
     state, out = softmax.advance(
-        state, out, scores, values, offset, None, outputs.out[0].dtype, outputs.max_log2 is not None
+        state, out, scores, values, offset, None, outputs.out[0].dtype, config.searches or outputs.max_log2 is not None
     )
     return Cursor(at.job, at.place + 1, at.jobs, at.steps + 1), state, out
 

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from flexind.templates.entry import Value, view
 from flexind.templates.hopper import arguments, forward_kernel, mod_steps, short_forward_kernel
-from flexind.templates.hopper.config import ROWS, ForwardConfig, ShortConfig, forward_config
+from flexind.templates.hopper.config import ROWS, ForwardConfig, ShortConfig, forward_config, is_short, short_config
 from flexind.templates.hopper.forward_ends import Inputs, Outputs
 from flexind.templates.hopper.forward_kernel import Team
 from flexind.templates.launch import Launch, Recipe
-from flexind.templates.plan import Planned, Tiling, plan
+from flexind.templates.plan import Planned, Tiling, patches, plan
 from flexind.templates.problem import Forward, Problem
+from flexind.templates.steps import Steps
 
 _REGISTERS = {2: (168, 232, 40), 3: (128, 160, 32)}
 """By the number of consumers: a thread's registers at launch, in a consumer and in the loader."""
@@ -19,18 +20,20 @@ def forward(call: Forward, config: ForwardConfig | ShortConfig | None = None) ->
     problem = call.problem
     arguments.check_dtypes(problem)
     arguments.check_score_mod(problem)
-    config = config or forward_config(problem)
+    config = config or (short_config if is_short(problem) else forward_config)(problem)
     queries = ROWS if isinstance(config, ShortConfig) else config.consumers * ROWS
-    planned = plan(problem, Tiling(queries, config.keys, holds_keys=False))
-    mods = mod_steps.for_forward(problem, planned)
+    by_query, by_key = (None, None) if isinstance(config, ShortConfig) else (config.query_patches, config.key_patches)
+    order = patches.order(problem, by_query, by_key, holds_keys=False)
+    planned = plan(order.problem, Tiling(queries, config.keys, holds_keys=False))
+    mods = mod_steps.for_forward(order.problem, planned)
     tree = {
         "inputs": Inputs(
-            arguments.descriptors(problem, problem.query, ROWS, config.qk_parts),
-            arguments.descriptors(problem, problem.key, config.keys, config.qk_parts),
-            arguments.descriptors(problem, problem.value, config.keys, config.v_parts),
+            arguments.descriptors(problem, problem.query, ROWS, config.qk_parts, by_query),
+            arguments.descriptors(problem, problem.key, config.keys, config.qk_parts, by_key),
+            arguments.descriptors(problem, problem.value, config.keys, config.v_parts, by_key),
         ),
         "outputs": Outputs(
-            arguments.descriptors(problem, call.out, ROWS, config.v_parts, writes=True),
+            arguments.descriptors(problem, call.out, ROWS, config.v_parts, by_query, writes=True),
             view(call.lse_log2, problem.sizes, writes=True),
             call.max_log2 and view(call.max_log2, problem.sizes, writes=True),
         ),
@@ -41,8 +44,8 @@ def forward(call: Forward, config: ForwardConfig | ShortConfig | None = None) ->
         main = _short(problem, config, planned, tree)
     else:
         main = _persistent(problem, config, planned, tree)
-    launches = (*planned.launches, *mods.before, main, *mods.after)
-    return Recipe("hopper", config, launches, (*planned.scratch, *mods.scratch), (queries, config.keys))
+    steps = Steps((*planned.launches, *mods.before, main, *mods.after), (*planned.scratch, *mods.scratch))
+    return (order.steps + steps).recipe("hopper", config, None if by_query else (queries, config.keys))
 
 
 def _persistent(problem: Problem, config: ForwardConfig, planned: Planned, tree: dict[str, Value]) -> Launch:

@@ -15,7 +15,7 @@ from flexind.templates.mods.build import Term, argument
 from flexind.templates.mods.program import INDICES, Mod, Node
 from flexind.templates.mods.triton import BoundMod, bind, bind_nodes
 from flexind.templates.plan import Planned
-from flexind.templates.problem import Problem
+from flexind.templates.problem import LOG2_E, Problem
 from flexind.templates.tensor import Tensor
 
 
@@ -102,7 +102,7 @@ def _with_table(
 
     bias = bind_nodes("relative_bias", INDICES, (folded.relative,), problem.sizes)
     steps = ModSteps(scores._replace(table=table(writes=False)), scratch=(values, *([grads] if grads else [])))
-    score = (argument("score", torch.float32) + Term(folded.relative)) * (folded.factor / fold.LOG2_E)
+    score = (argument("score", torch.float32) + Term(folded.relative)) * (folded.factor / LOG2_E)
     fill = over_table("fill_bias_table", relative.fill, writes=True, bias=bias)
     steps = replace(steps, before=(fill,), as_computed=Mod(score.node))
     if scattered is None:

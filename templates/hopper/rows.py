@@ -9,13 +9,15 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from flexind.templates import problem
 from flexind.templates.entry import Value, View
 from flexind.templates.lists import list_row
 from flexind.templates.overlap import follow_previous_kernel
+from flexind.templates.plan.patches import position
 
 DIRECT = tl.constexpr(-1)
 WIDE_COLUMNS = tl.constexpr(32)
-LOG2_E = tl.constexpr(1.4426950408889634)
+LOG2_E = tl.constexpr(problem.LOG2_E)
 
 
 class Steps(NamedTuple):
@@ -24,6 +26,7 @@ class Steps(NamedTuple):
     heads: Value
     length: Value
     rows: Value
+    patches: Value
 
 
 class Matrix(NamedTuple):
@@ -90,8 +93,9 @@ def _locate(steps: Steps) -> tl.tuple:
 
 @triton.jit
 def _tile(matrix: Matrix, steps: Steps, b: tl.tensor, h: tl.tensor, first: tl.tensor) -> tl.tuple:
-    rows, columns = first + tl.arange(0, steps.rows)[:, None], tl.arange(0, matrix.padded_dim)[None, :]
-    return list_row(matrix.view, b, h, rows) + columns, (rows < steps.length) & (columns < matrix.dim)
+    rows, inside = position(steps.patches, first + tl.arange(0, steps.rows)[:, None], steps.length)
+    columns = tl.arange(0, matrix.padded_dim)[None, :]
+    return list_row(matrix.view, b, h, rows) + columns, inside & (columns < matrix.dim)
 
 
 @triton.jit
@@ -121,18 +125,18 @@ def prepare(
 ) -> None:
     """Computes the rows' statistics, and zeroes the buffer in which their dQ is added up."""
     b, h, first, number = _locate(steps)
-    rows = first + tl.arange(0, steps.rows)
+    rows, inside = position(steps.patches, first + tl.arange(0, steps.rows), steps.length)
     delta = tl.sum(_load(out, steps, b, h, first) * _load(grad_out, steps, b, h, first), 1)
-    lse = tl.load(list_row(lse_log2, b, h, rows), rows < steps.length, float("-inf"))
+    lse = tl.load(list_row(lse_log2, b, h, rows), inside, float("-inf"))
     if grad_lse_log2 is not None:
-        delta -= tl.load(list_row(grad_lse_log2, b, h, rows), rows < steps.length, 0.0) * LOG2_E
+        delta -= tl.load(list_row(grad_lse_log2, b, h, rows), inside, 0.0) * LOG2_E
     # A row with no keys gets weights of zero, and may have been sent a gradient of NaN.
     empty = lse == float("-inf")
     at = statistics + number.to(tl.int64) * (2 if peaks is None else 3) * steps.rows + tl.arange(0, steps.rows)
     tl.store(at, tl.where(empty, float("inf"), lse))
     tl.store(at + steps.rows, tl.where(empty, 0.0, delta))
     if peaks is not None:
-        tl.store(at + 2 * steps.rows, tl.load(list_row(peaks, b, h, rows), rows < steps.length, 0.0))
+        tl.store(at + 2 * steps.rows, tl.load(list_row(peaks, b, h, rows), inside, 0.0))
 
     count = shares.everything if len(shares.counts) == 0 else 0
     for kind in tl.static_range(len(shares.counts)):
@@ -150,8 +154,9 @@ def prepare(
 def _round_piece(
     steps: Steps, piece: Piece, values: tl.tensor, grad_query: Matrix, b: tl.tensor, h: tl.tensor, first: tl.tensor
 ) -> None:
-    rows, columns = first + piece.row + tl.arange(0, 64)[:, None], piece.column + tl.arange(0, piece.width)[None, :]
-    inside = (rows < steps.length) & (columns < grad_query.dim)
+    rows, inside = position(steps.patches, first + piece.row + tl.arange(0, 64)[:, None], steps.length)
+    columns = piece.column + tl.arange(0, piece.width)[None, :]
+    inside &= columns < grad_query.dim
     rounded = _from_fragments(values.to(grad_query.view.base.dtype.element_ty), piece.width)
     tl.store(list_row(grad_query.view, b, h, rows) + columns, rounded, inside)
 

@@ -36,7 +36,7 @@ class Round(NamedTuple):
 def _load_queries(inputs: Inputs, queries: Ring, job: Job, head: gl.tensor, config: ShortConfig) -> None:
     barrier = ring.expect(queries, head, tiles.nbytes(inputs.query.type))
     h = job.h * config.heads_per_job + head
-    tiles.load(inputs.query, queries.tiles, ring.slot(queries, head), barrier, job.b, h, job.line * ROWS)
+    tiles.load(inputs.query, queries.tiles, ring.slot(queries, head), barrier, (job.b, h, job.line * ROWS))
 
 
 @gluon.jit
@@ -58,8 +58,8 @@ def _load_round(
     barrier = ring.expect(held, rounds, size * tiles.nbytes((inputs.key + inputs.value).type))
     for part in gl.static_range(size):
         column = gl.where(first + part < job.length, columns[part], scores.plan.line_steps * config.keys)
-        tiles.load(inputs.key, held.tiles[0], part, barrier, job.b, job.h // jobs.sharing, column)
-        tiles.load(inputs.value, held.tiles[1], part, barrier, job.b, job.h // jobs.sharing, column)
+        tiles.load(inputs.key, held.tiles[0], part, barrier, (job.b, job.h // jobs.sharing, column))
+        tiles.load(inputs.value, held.tiles[1], part, barrier, (job.b, job.h // jobs.sharing, column))
     words: gl.tuple = ()
     for part in gl.static_range(size):
         found = mask_words(scores, job, job.h * config.heads_per_job, first + part, 0)

@@ -28,6 +28,11 @@ from flexind.templates.overlap import follow_previous_kernel
 
 
 @gluon.jit
+def _corner(job: Job, config: BackwardConfig) -> gl.tuple:
+    return tiles.corner_of(job.b, job.h, job.line * ROWS, config.key_patches)
+
+
+@gluon.jit
 def _value_step(
     rings: Rings,
     handed: gl.shared_memory_descriptor,
@@ -76,7 +81,7 @@ def _value_consumer(
             grad_value = _value_step(rings, handed, grad_value, keys, steps, job, number, scores, score_grad, config)
             number, steps = backward_steps.next_place(job, number), steps + 1
         ring.release(rings.key, keys, True)
-        tiles.store(outputs.grad_value, (staging,), grad_value, job.b, job.h, job.line * ROWS)
+        tiles.store(outputs.grad_value, (staging,), grad_value, _corner(job, config))
         keys += 1
         job = queue.receive(rings.key, keys)
     tma.store_wait(0)
@@ -145,9 +150,7 @@ def _key_consumer(
         ring.release(rings.key, keys, True)
         ring.arrive(rings.value, values, job.length > 0)
         for part in gl.static_range(len(grad_key)):
-            tiles.store_part(
-                outputs.grad_key, part, staging, grad_key[part] * outputs.scale, job.b, job.h, job.line * ROWS, 0
-            )
+            tiles.store_part(outputs.grad_key, part, staging, grad_key[part] * outputs.scale, _corner(job, config), 0)
         keys, values = keys + 1, values + (job.length > 0).to(gl.int32)
         job = queue.receive(rings.key, keys)
     tma.store_wait(0)

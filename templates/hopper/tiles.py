@@ -4,10 +4,13 @@ Gluon's shapes are powers of two, so a tile is a tuple of parts that together co
 tensor likewise has one TMA descriptor a part.
 """
 
+import math
+
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma, warpgroup_mma, warpgroup_mma_wait
 
+from flexind.templates.plan.patches import Patches, cell
 from flexind.templates.triton_compat import tma_load, tma_store
 
 ROWS = gl.constexpr(64)
@@ -32,12 +35,23 @@ def nbytes(descriptor_types: gl.tuple_type) -> int:
 
 @gluon.constexpr_function
 def first_column(descriptor_types: gl.tuple_type, part: int) -> int:
-    return sum(earlier.block_type.shape[3] for earlier in descriptor_types.types[:part])
+    return sum(earlier.block_type.shape[-1] for earlier in descriptor_types.types[:part])
 
 
 @gluon.constexpr_function
 def width_of(descriptor_or_buffer_type: gl.base_type) -> int:
     return getattr(descriptor_or_buffer_type, "block_type", descriptor_or_buffer_type).shape[-1]
+
+
+@gluon.constexpr_function
+def _as_matrix(buffers_type: gl.base_type) -> list[int]:
+    return [math.prod(buffers_type.shape[1:-1]), buffers_type.shape[-1]]
+
+
+@gluon.jit
+def corner_of(b: gl.tensor, h: gl.tensor, row: gl.tensor, patches: Patches = None) -> gl.tuple:
+    """A tile's coordinates in its descriptors, but for the column."""
+    return (b, h, row) if patches is None else (b, h) + cell(patches, row)[:2]  # noqa: RUF005
 
 
 @gluon.jit
@@ -60,12 +74,10 @@ def load(
     buffers: gl.tuple,
     slot: gl.tensor,
     barrier: gl.shared_memory_descriptor,
-    b: gl.tensor,
-    h: gl.tensor,
-    row: gl.tensor,
+    corner: gl.tuple,
 ) -> None:
     for part in gl.static_range(len(descriptors)):
-        where = [b, h, row, first_column(descriptors.type, part)]
+        where = corner + (first_column(descriptors.type, part),)  # noqa: RUF005
         tma_load(descriptors[part], where, barrier, buffers[part].index(slot))
 
 
@@ -73,7 +85,7 @@ def load(
 def at(buffers: gl.tuple, slot: gl.tensor) -> gl.tuple:
     tile: gl.tuple = ()
     for part in gl.static_range(len(buffers)):
-        tile += (buffers[part].index(slot).reshape([buffers[part].shape[3], buffers[part].shape[4]]),)
+        tile += (buffers[part].index(slot).reshape(_as_matrix(buffers[part].type)),)
     return tile
 
 
@@ -141,20 +153,18 @@ def store_part(
     part: gl.constexpr,
     buffer: gl.shared_memory_descriptor,
     values: gl.tensor,
-    b: gl.tensor,
-    h: gl.tensor,
-    row: gl.tensor,
+    corner: gl.tuple,
     pending: gl.constexpr,
 ) -> None:
     """Writes the buffer once all but the last `pending` stores have left theirs."""
     tma.store_wait(pending)
     buffer.reshape(values.shape).store(values.to(buffer.dtype))
     fence_async_shared()
-    tma_store(descriptors[part], [b, h, row, first_column(descriptors.type, part)], buffer)
+    tma_store(descriptors[part], corner + (first_column(descriptors.type, part),), buffer)  # noqa: RUF005
 
 
 @gluon.jit
-def store(descriptors: gl.tuple, buffers: gl.tuple, tile: gl.tuple, b: gl.tensor, h: gl.tensor, row: gl.tensor) -> None:
+def store(descriptors: gl.tuple, buffers: gl.tuple, tile: gl.tuple, corner: gl.tuple) -> None:
     """Parts take the buffers in turn."""
     for part in gl.static_range(len(tile)):
-        store_part(descriptors, part, buffers[part % len(buffers)], tile[part], b, h, row, len(buffers) - 1)
+        store_part(descriptors, part, buffers[part % len(buffers)], tile[part], corner, len(buffers) - 1)

@@ -97,9 +97,7 @@ def on_products(mod: Mod, scale: float) -> Mod:
     """The mod of the scaled dot product, with its chains of constant factors merged."""
     roots = substitute(mod.roots, {_SCORE.node: (_SCORE * float(scale)).node})
     merged = rewrite(roots, _merge_factors)
-    new = {old: merged[root] for old, root in zip(mod.roots, roots, strict=True)}
-    scatters = tuple(replace(s, indices=tuple(new[i] for i in s.indices), value=new[s.value]) for s in mod.scatters)
-    return Mod(new[mod.result], mod.fault and new[mod.fault], scatters)
+    return mod.with_roots(merged[root] for root in roots)
 
 
 def is_relative(roots: Sequence[Node]) -> bool:

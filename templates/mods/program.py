@@ -8,7 +8,7 @@ lanes on which that happened are named by `Mod.fault`.
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Literal
 
@@ -87,6 +87,12 @@ class Mod:
     def roots(self) -> tuple[Node, ...]:
         scattered = (node for scatter in self.scatters for node in (*scatter.indices, scatter.value))
         return (self.result, *([self.fault] if self.fault else []), *scattered)
+
+    def with_roots(self, roots: Iterable[Node]) -> Mod:
+        """The same mod with other nodes in the places of its `roots`."""
+        new = dict(zip(self.roots, roots, strict=True))
+        scatters = (replace(s, indices=tuple(new[i] for i in s.indices), value=new[s.value]) for s in self.scatters)
+        return Mod(new[self.result], self.fault and new[self.fault], tuple(scatters))
 
     @property
     def depends_on(self) -> frozenset[str]:

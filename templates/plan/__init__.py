@@ -103,19 +103,23 @@ def plan(problem: Problem, tiling: Tiling) -> Planned:
     written["tallies"] = tallies and Pointer(tallies, writes=True)
     listing = {"bounds": _bounds(problem), "lists": lists_of(problem, by_query=not holds_keys)}
     listing["flags"] = Pointer(flags, writes=True)
-    launches = [_launch(problem, "plan", kernel.plan_line, written | listing, all_lines, 4 if tallies else WARPS)]
+    launches = [
+        planner_launch(problem, "plan", kernel.plan_line, written | listing, all_lines, 4 if tallies else WARPS)
+    ]
     if tallies:
         wanted = ceil_div(PROGRAMS_PER_MULTIPROCESSOR * problem.device.multiprocessors, all_lines)
         each = Min(kernel.MOST_SHARERS.value, line_steps, wanted)
         tree = written | {"sharers": Scalar(each)}
-        launches.append(_launch(problem, "plan_masks", kernel.decide_steps, tree, all_lines * each, WARPS2))
+        launches.append(planner_launch(problem, "plan_masks", kernel.decide_steps, tree, all_lines * each, WARPS2))
     tensors = tuple(tensor for tensor in (records, steps, words, states, flags, tallies) if tensor is not None)
     return Planned(tuple(launches), tensors, *records_for(writes=False), flags, lines)
 
 
-def _launch(problem: Problem, name: str, body: Value, tree: dict[str, Value], programs: Size, warps: int) -> Launch:
+def planner_launch(
+    problem: Problem, name: str, body: Value, tree: dict[str, Value], programs: Size, warps: int
+) -> Launch:
     overlapped = can_overlap(problem.device)
-    options: dict[str, Value] = {"num_warps": warps, "num_stages": 1, "debug": True, "sanitize_overflow": False}
+    options: dict[str, Value] = {"num_warps": warps, "num_stages": 1, "debug": True}
     options |= {"launch_pdl": True} if overlapped else {}
     return triton_launch(name, body, tree | {"overlapped": overlapped}, (programs,), shared=True, **options)
 

@@ -1,11 +1,15 @@
-"""What a line of a plan will probably look like, from the mask's arithmetic alone. It steers tuning."""
+"""What the lines of a plan will probably look like, from the mask's arithmetic alone. It steers tuning."""
 
 from __future__ import annotations
 
+import bisect
 from typing import NamedTuple
 
+import sympy
+import torch
+
 from flexind.templates.mods.build import Term, argument, constant, substitute
-from flexind.templates.mods.program import in_order
+from flexind.templates.mods.program import Mod, in_order
 from flexind.templates.mods.ranges import Domain
 from flexind.templates.mods.rectangles import CORNERS, rectangle_tests
 from flexind.templates.problem import Problem
@@ -22,23 +26,59 @@ class Line(NamedTuple):
     """They are masked, or the mask reads tensors that may make them anything."""
 
 
+class Outline:
+    """The mask's rectangle tests for the first batch entry and head, at the typical sizes."""
+
+    def __init__(self, problem: Problem) -> None:
+        tests = rectangle_tests(problem.mask_mod or Mod(constant(True, torch.bool).node), Domain.of(problem))
+        self._roots = (tests.may_keep_any, tests.keeps_all)
+        sizes = (node for node in in_order(self._roots) if node.op == "size" and not node.dtype.is_floating_point)
+        self._sizes = {node: constant(problem.sizes.hint(node.value), node.dtype).node for node in sizes}
+
+    @property
+    def is_fixed(self) -> bool:
+        """Whether it stays the same for other sizes."""
+        return not self._sizes
+
+    def keeps(self, queries: range, keys: range) -> bool | None:
+        """True for all of the rectangle, False for none of it, or None."""
+        corners = (0, 0, queries[0], queries[-1], keys[0], keys[-1])
+        terms = map(argument, CORNERS)
+        values = {term.node: constant(value, term.dtype).node for term, value in zip(terms, corners, strict=True)}
+        may, must = (Term(node).constant for node in substitute(self._roots, self._sizes | values))
+        return True if must is True else False if may is False else None
+
+    def reach(self, queries: range, keys: range) -> range:
+        """From the first of the keys that the queries may keep to the last."""
+        counts = range(1, len(keys) + 1)
+        before = bisect.bisect(counts, False, key=lambda count: self.keeps(queries, keys[:count]) is not False)
+        after = bisect.bisect(counts, False, key=lambda count: self.keeps(queries, keys[-count:]) is not False)
+        return keys[before : len(keys) - after]
+
+
 def middle_line(problem: Problem) -> Line:
-    hint = problem.sizes.hint
-    q_len, kv_len = hint(problem.q_len), hint(problem.kv_len)
+    q_len, kv_len = problem.sizes.hint(problem.q_len), problem.sizes.hint(problem.kv_len)
     steps = -(-kv_len // _TILE)
     if problem.mask_mod is None:
         return Line(0 if problem.sparsity else steps, 0)
-    tests = rectangle_tests(problem.mask_mod, Domain.of(problem))
-    roots = (tests.may_keep_any, tests.keeps_all)
-    sizes = (node for node in in_order(roots) if node.op == "size" and not node.dtype.is_floating_point)
-    hinted = {node: constant(hint(node.value), node.dtype).node for node in sizes}
-    q_first, every = q_len // 2 // _TILE * _TILE, -(-steps // _MOST_SAMPLES)
-    full = undecided = 0
-    for kv_first in range(0, kv_len, every * _TILE):
-        corners = (0, 0, q_first, min(q_first + _TILE, q_len) - 1, kv_first, min(kv_first + _TILE, kv_len) - 1)
-        arguments = (argument(name) for name in CORNERS)
-        values = {term.node: constant(value, term.dtype).node for term, value in zip(arguments, corners, strict=True)}
-        may, must = (Term(node).constant for node in substitute(roots, hinted | values))
-        full += must is True
-        undecided += must is not True and may is not False
-    return Line(full * every, undecided * every)
+    outline, queries = Outline(problem), range(q_len)[q_len // 2 // _TILE * _TILE :][:_TILE]
+    every = -(-steps // _MOST_SAMPLES)
+    kinds = [outline.keeps(queries, range(kv_len)[first:][:_TILE]) for first in range(0, kv_len, every * _TILE)]
+    return Line(kinds.count(True) * every, kinds.count(None) * every)
+
+
+def has_lines_within(problem: Problem, tile: int, most: int) -> bool:
+    """Whether the first, middle and last lines of square tiles each span at most so many, at any lengths."""
+    outline = Outline(problem)
+    # A symbolic length may grow past what its first value suggests.
+    q_len, kv_len = (
+        problem.sizes.hint(length) + (0 if sympy.sympify(length).is_number else 2 * most * tile)
+        for length in (problem.q_len, problem.kv_len)
+    )
+
+    def spans_few(line: int) -> bool:
+        keys = outline.reach(range(q_len)[line * tile :][:tile], range(kv_len))
+        return not keys or keys[-1] // tile - keys[0] // tile < most
+
+    last = (q_len - 1) // tile
+    return outline.is_fixed and all(map(spans_few, (last // 2, 0, last)))
