@@ -84,8 +84,15 @@ def _uses_flexind(compiler: object) -> bool:
 def _is_tracing_for_us() -> bool:
     compiler = InstructionTranslator.current_tx().output.compiler_fn
     while compiler is not None and not _uses_flexind(compiler):
-        compiler = getattr(compiler, "_torchdynamo_orig_backend", None) or getattr(compiler, "compiler_fn", None)
+        compiler = _wrapped_by(compiler)
     return compiler is not None
+
+
+def _wrapped_by(compiler: Any) -> Any:
+    # Under DistributedDataParallel, Dynamo calls a method of the object that splits the graph by gradient buckets.
+    splitter = getattr(compiler, "__self__", None)
+    places = (compiler, "_torchdynamo_orig_backend"), (compiler, "compiler_fn"), (splitter, "backend_compile_fn")
+    return next(filter(None, (getattr(owner, name, None) for owner, name in places)), None)
 
 
 backend = Backend()

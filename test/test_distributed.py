@@ -8,7 +8,9 @@ from pathlib import Path
 
 import pytest
 import torch
-from conftest import GPU
+from conftest import CPU, GPU
+from oracle import dense_flex_attention
+from torch.nn.attention.flex_attention import flex_attention
 
 from flexind.distributed.balance import deal_block_mask
 from flexind.distributed.masks import Mask, Mod
@@ -45,6 +47,35 @@ def test_the_example_under_torchrun():
     command = [sys.executable, "-m", "torch.distributed.run", *launch, example]
     done = subprocess.run(command, env=ENVIRONMENT, capture_output=True, text=True)
     assert done.returncode == 0 and "match one device's" in done.stdout, done.stdout + done.stderr
+
+
+class TwoBuckets(torch.nn.Module):
+    """Each large weight fills one of DistributedDataParallel's buckets, so Dynamo splits the graph between them."""
+
+    def __init__(self, attend):
+        super().__init__()
+        self.attend, self.weights = attend, torch.nn.ParameterList(torch.randn(2**18 + 1) for _ in range(2))
+
+    def forward(self, x):
+        for weight in self.weights:
+            x = x * weight[:16]
+            x = self.attend(x, x, x)
+        return x
+
+
+def test_a_model_under_distributed_data_parallel(monkeypatch):
+    for name, interface in LOOPBACK.items():
+        monkeypatch.setenv(name, interface)
+    x, model, reference = CPU.randn(1, 2, 128, 16), TwoBuckets(flex_attention), TwoBuckets(dense_flex_attention)
+    reference.load_state_dict(model.state_dict())
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    try:
+        wrapped = torch.nn.parallel.DistributedDataParallel(model, bucket_cap_mb=1)
+        for contender in (CPU.compile(wrapped, fullgraph=False), reference):
+            contender(x).square().mean().backward()
+    finally:
+        torch.distributed.destroy_process_group()
+    torch.testing.assert_close(*([weight.grad for weight in each.weights] for each in (model, reference)))
 
 
 def document_mask(first_key):
