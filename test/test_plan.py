@@ -9,8 +9,7 @@ from torch.nn.attention.flex_attention import BlockMask, create_block_mask
 from flexind.fallbacks import BoundRecipe
 from flexind.lowerings.device import describe_device
 from flexind.templates.plan import Tiling, patches, plan
-from flexind.templates.plan.estimate import Line, has_lines_within
-from flexind.templates.steps import Steps
+from flexind.templates.plan.estimate import Line, short_span
 
 Q_LEN, KV_LEN = 300, 333
 
@@ -122,20 +121,20 @@ def test_patches_are_chosen_where_they_save_work():
 
     assert chosen(neighbourhood(192, 4)) == patches.cut(192, 192, 8, 16, up=4, left=4)
     assert chosen(neighbourhood(192, 100)) is None
-    assert chosen(lambda b, h, q, kv: q // 192 == kv // 192) is None
+    assert chosen(lambda b, h, q, kv: (q // 192).eq(kv // 192)) is None
 
 
 def test_short_lines_are_short_throughout():
-    assert has_lines_within(problem_of(lambda b, h, q, kv: abs(q - kv) <= 64, 4000), 64, 3)
-    assert not has_lines_within(problem_of(lambda b, h, q, kv: abs(q - kv) <= 65, 4000), 64, 3)
-    assert not has_lines_within(problem_of(lambda b, h, q, kv: (abs(q - kv) <= 9) | (q < 1), 4000), 64, 3)
-    assert has_lines_within(problem_of(None, 192), 64, 3)
+    assert short_span(problem_of(lambda b, h, q, kv: abs(q - kv) <= 64, 4000), 64, 3) == 3
+    assert not short_span(problem_of(lambda b, h, q, kv: abs(q - kv) <= 65, 4000), 64, 3)
+    assert not short_span(problem_of(lambda b, h, q, kv: (abs(q - kv) <= 9) | (q < 1), 4000), 64, 3)
+    assert short_span(problem_of(None, 100), 64, 3) == 2
 
 
 def check_plan(call, tiling, by_head, cuts=(None, None)):
     order = patches.order(call.problem, *cuts, holds_keys=tiling.holds_keys)
     planned = plan(order.problem, tiling)
-    run = BoundRecipe((order.steps + Steps(planned.launches, planned.scratch)).recipe("plan", tiling), call.tensors)
+    run = BoundRecipe((order.steps + planned.steps).recipe("plan", tiling), call.tensors)
     run()
 
     records = run.tensors["plan_records"].view(-1, int(planned.lines), 4)

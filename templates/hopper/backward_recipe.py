@@ -22,7 +22,7 @@ from flexind.templates.problem import Backward, Problem, Unsupported
 from flexind.templates.steps import Steps
 from flexind.templates.tensor import Size, Tensor, ceil_div
 
-MOST_DIRECT_SHARES = 10
+MOST_DIRECT_SHARES = 16
 _WIDE_COLUMNS = rows.WIDE_COLUMNS.value
 
 
@@ -45,6 +45,8 @@ def backward(call: Backward, config: BackwardConfig | None = None) -> Recipe:
     config = config or backward_config(problem, scatters)
     if config.keys == ROWS and scatters:
         raise Unsupported("at these head dims or block sizes it has no gradients for captured tensors")
+    problem, listing = arguments.with_dense_mask_listed(problem, transposed=True)
+    call = replace(call, problem=problem)
     order = patches.order(problem, config.query_patches, config.key_patches, holds_keys=True)
     planned = plan(order.problem, Tiling(config.keys, config.queries, holds_keys=True))
     sharers = problem.group // config.heads_per_job
@@ -55,30 +57,13 @@ def backward(call: Backward, config: BackwardConfig | None = None) -> Recipe:
         rounded = replace(problem, score_mod=mods.as_computed, scale=1.0) if mods.as_computed else problem
         recomputing, log2_mass, peaks = recomputed_statistics(replace(call, problem=rounded))
         call = replace(call, lse_log2=log2_mass)
-    launches = [
-        *order.steps.launches,
-        *planned.launches,
-        *mods.before,
-        *recomputing.launches,
-        _prepare(call, config, scratch, peaks),
-    ]
-    launches += [_main(call, config, planned, mods, scratch), *mods.after]
+    launches = [_prepare(call, config, scratch, peaks), _main(call, config, planned, mods, scratch), *mods.after]
     if not _all_direct(problem, config):
         launches.append(_round(call, config, scratch))
     if sharers > 1:
         launches.append(_sum_groups(call, scratch, sharers))
-    return Recipe(
-        "hopper",
-        config,
-        tuple(launches),
-        (
-            *order.steps.scratch,
-            *planned.scratch,
-            *mods.scratch,
-            *recomputing.scratch,
-            *(scratch if sharers > 1 else scratch[:3]),
-        ),
-    )
+    before = listing + order.steps + planned.steps + Steps(mods.before, mods.scratch) + recomputing
+    return (before + Steps(tuple(launches), scratch if sharers > 1 else scratch[:3])).recipe("hopper", config)
 
 
 def has_scatters(call: Backward) -> bool:

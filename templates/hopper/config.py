@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from flexind.templates.mods import fold
 from flexind.templates.plan import Tiling, patches, varies
-from flexind.templates.plan.estimate import has_lines_within, middle_line
+from flexind.templates.plan.estimate import middle_line, short_span
 from flexind.templates.plan.patches import Patches
 from flexind.templates.problem import Problem, Unsupported
 
@@ -35,7 +35,6 @@ class ForwardConfig(NamedTuple):
     """Whether long runs of masked steps get a loop of their own, which takes a second to compile."""
     query_patches: Patches | None = None
     key_patches: Patches | None = None
-    searches: bool = False
 
 
 class ShortConfig(NamedTuple):
@@ -50,7 +49,6 @@ class ShortConfig(NamedTuple):
     heads_per_job: int
     """Query heads that have one plan and one KV head."""
     registers: int
-    masks_all: bool = False
 
 
 class BackwardConfig(NamedTuple):
@@ -117,22 +115,15 @@ def forward_config(problem: Problem, consumers: int | None = None) -> ForwardCon
     )
 
 
-def is_short(problem: Problem) -> bool:
-    narrow = max(problem.qk_dim, problem.v_dim) <= ROWS and problem.score_mod is None
-    return narrow and not problem.batch_invariant and has_lines_within(problem, ROWS, 3)
-
-
-def short_config(problem: Problem) -> ShortConfig:
-    heads = _shares_of_a_group(problem, holds_keys=False)[-1]
-    return ShortConfig(
-        _step(problem.blocks[1], ROWS, "key"),
-        _parts(problem.qk_dim),
-        _parts(problem.v_dim),
-        3,
-        min(heads, 2),
-        heads,
-        168,
-    )
+def short_config(problem: Problem, most: int = 3) -> ShortConfig | None:
+    """None unless every line is short, and the persistent kernel would waste work on it."""
+    if max(problem.qk_dim, problem.v_dim) > ROWS or problem.score_mod is not None or problem.batch_invariant:
+        return None
+    steps, heads = short_span(problem, ROWS, most), _shares_of_a_group(problem, holds_keys=False)[-1]
+    if steps is None:
+        return None
+    parts = _parts(problem.qk_dim), _parts(problem.v_dim)
+    return ShortConfig(_step(problem.blocks[1], ROWS, "key"), *parts, steps, min(heads, 2), heads, 168)
 
 
 def _fits_three(problem: Problem) -> bool:

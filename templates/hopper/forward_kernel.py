@@ -178,7 +178,7 @@ def _any_turn(
             offset,
             at.place == 0,
             outputs.out[0].dtype,
-            config.searches or outputs.max_log2 is not None,
+            outputs.max_log2 is not None,
         )
     return Cursor(at.job, at.place, at.jobs, at.steps + 1), registers, state, out
 
@@ -208,7 +208,7 @@ def _inner_turn(
     if masked:
         values = lanes.mask(values, words, float("-inf"))
     state, out = softmax.advance(
-        state, out, scores, values, offset, None, outputs.out[0].dtype, config.searches or outputs.max_log2 is not None
+        state, out, scores, values, offset, None, outputs.out[0].dtype, outputs.max_log2 is not None
     )
     return Cursor(at.job, at.place + 1, at.jobs, at.steps + 1), state, out
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from flexind.templates.entry import Value, view
 from flexind.templates.hopper import arguments, forward_kernel, mod_steps, short_forward_kernel
-from flexind.templates.hopper.config import ROWS, ForwardConfig, ShortConfig, forward_config, is_short, short_config
+from flexind.templates.hopper.config import ROWS, ForwardConfig, ShortConfig, forward_config, short_config
 from flexind.templates.hopper.forward_ends import Inputs, Outputs
 from flexind.templates.hopper.forward_kernel import Team
 from flexind.templates.launch import Launch, Recipe
@@ -20,9 +20,10 @@ def forward(call: Forward, config: ForwardConfig | ShortConfig | None = None) ->
     problem = call.problem
     arguments.check_dtypes(problem)
     arguments.check_score_mod(problem)
-    config = config or (short_config if is_short(problem) else forward_config)(problem)
+    config = config or short_config(problem) or forward_config(problem)
     queries = ROWS if isinstance(config, ShortConfig) else config.consumers * ROWS
     by_query, by_key = (None, None) if isinstance(config, ShortConfig) else (config.query_patches, config.key_patches)
+    problem, listing = arguments.with_dense_mask_listed(problem, transposed=False)
     order = patches.order(problem, by_query, by_key, holds_keys=False)
     planned = plan(order.problem, Tiling(queries, config.keys, holds_keys=False))
     mods = mod_steps.for_forward(order.problem, planned)
@@ -44,8 +45,8 @@ def forward(call: Forward, config: ForwardConfig | ShortConfig | None = None) ->
         main = _short(problem, config, planned, tree)
     else:
         main = _persistent(problem, config, planned, tree)
-    steps = Steps((*planned.launches, *mods.before, main, *mods.after), (*planned.scratch, *mods.scratch))
-    return (order.steps + steps).recipe("hopper", config, None if by_query else (queries, config.keys))
+    steps = planned.steps + Steps((*mods.before, main, *mods.after), mods.scratch)
+    return (listing + order.steps + steps).recipe("hopper", config, None if by_query else (queries, config.keys))
 
 
 def _persistent(problem: Problem, config: ForwardConfig, planned: Planned, tree: dict[str, Value]) -> Launch:

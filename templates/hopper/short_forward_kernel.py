@@ -92,7 +92,7 @@ def _attend(
     for part in gl.static_range(size):
         products = warpgroup_mma_wait((size - 1 - part) * len(query), deps=[started[part]])
         values, offset = modify(scores, products, places[part], steps.words[part])
-        if config.masks_all or (steps.first + part < job.masked) | (steps.first + part >= job.length):
+        if (steps.first + part < job.masked) | (steps.first + part >= job.length):
             values = lanes.mask(values, steps.words[part], float("-inf"))
         modified += ((values, offset),)
     state, out = softmax.cover(state, out, scores, modified, steps.first == 0)

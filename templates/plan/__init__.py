@@ -21,16 +21,18 @@ from flexind.templates.mods.rectangles import rectangle_tests
 from flexind.templates.mods.triton import BoundMod, bind, bind_nodes
 from flexind.templates.overlap import can_overlap
 from flexind.templates.plan import kernel
-from flexind.templates.plan.estimate import middle_line
+from flexind.templates.plan.estimate import loads_by_score, middle_line
 from flexind.templates.plan.layout import RECORD, Plan
 from flexind.templates.plan.words import WORDS_PER_ROW, Rule, Side
 from flexind.templates.problem import Problem, Unsupported
+from flexind.templates.steps import Steps
 from flexind.templates.tensor import Size, Tensor, ceil_div, divides
 from flexind.templates.triton_compat import mend_interpreter
 
 mend_interpreter()
 
-FEW_UNDECIDED, PROGRAMS_PER_MULTIPROCESSOR, WARPS, WARPS2, LIGHT, SHIFT = 4, 8, 8, 8, 16, 23
+_FEW_UNDECIDED = 4
+_PROGRAMS_PER_MULTIPROCESSOR = 32
 _LEAST_CAPACITY = 16
 _BIT_BYTES_PER_QUERY_HEAD = 128
 _STEP_BYTES = 256 * 2**20
@@ -48,8 +50,7 @@ class Tiling:
 
 @dataclass(frozen=True)
 class Planned:
-    launches: tuple[Launch, ...]
-    scratch: tuple[Tensor, ...]
+    steps: Steps
     plan: Plan
     rule: Rule
     flags: Tensor
@@ -96,23 +97,22 @@ def plan(problem: Problem, tiling: Tiling) -> Planned:
     def records_for(*, writes: bool) -> tuple[Plan, Rule]:
         numbers = (capacity, lines, line_steps, heads if by_batch else 0, int(by_head))
         planned = Plan(*(Pointer(tensor, writes) for tensor in (records, steps, words)), *map(Scalar, numbers))
-        return planned, Rule(held, stepped, holds_keys, mask, states and Pointer(states, writes), spans, LIGHT, SHIFT)
+        return planned, Rule(held, stepped, holds_keys, mask, states and Pointer(states, writes), spans)
 
     written = dict(zip(("plan", "rule"), records_for(writes=True), strict=True)) | {"heads": Scalar(heads)}
-    tallies = scratch("tallies") if middle_line(problem).undecided > FEW_UNDECIDED else None
+    shares_out = middle_line(problem).undecided > (1 if loads_by_score(problem) else _FEW_UNDECIDED)
+    tallies = scratch("tallies") if shares_out else None
     written["tallies"] = tallies and Pointer(tallies, writes=True)
     listing = {"bounds": _bounds(problem), "lists": lists_of(problem, by_query=not holds_keys)}
     listing["flags"] = Pointer(flags, writes=True)
-    launches = [
-        planner_launch(problem, "plan", kernel.plan_line, written | listing, all_lines, 4 if tallies else WARPS)
-    ]
+    launches = [planner_launch(problem, "plan", kernel.plan_line, written | listing, all_lines, 4 if tallies else 8)]
     if tallies:
-        wanted = ceil_div(PROGRAMS_PER_MULTIPROCESSOR * problem.device.multiprocessors, all_lines)
+        wanted = ceil_div(_PROGRAMS_PER_MULTIPROCESSOR * problem.device.multiprocessors, all_lines)
         each = Min(kernel.MOST_SHARERS.value, line_steps, wanted)
         tree = written | {"sharers": Scalar(each)}
-        launches.append(planner_launch(problem, "plan_masks", kernel.decide_steps, tree, all_lines * each, WARPS2))
+        launches.append(planner_launch(problem, "plan_masks", kernel.decide_steps, tree, all_lines * each, 8))
     tensors = tuple(tensor for tensor in (records, steps, words, states, flags, tallies) if tensor is not None)
-    return Planned(tuple(launches), tensors, *records_for(writes=False), flags, lines)
+    return Planned(Steps(tuple(launches), tensors), *records_for(writes=False), flags, lines)
 
 
 def planner_launch(

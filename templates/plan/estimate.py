@@ -67,18 +67,26 @@ def middle_line(problem: Problem) -> Line:
     return Line(kinds.count(True) * every, kinds.count(None) * every)
 
 
-def has_lines_within(problem: Problem, tile: int, most: int) -> bool:
-    """Whether the first, middle and last lines of square tiles each span at most so many, at any lengths."""
+def short_span(problem: Problem, tile: int, most: int) -> int | None:
+    """How many square tiles the first, middle and last lines span at any lengths, unless that is more than `most`."""
     outline = Outline(problem)
+    if not outline.is_fixed:
+        return None
     # A symbolic length may grow past what its first value suggests.
     q_len, kv_len = (
         problem.sizes.hint(length) + (0 if sympy.sympify(length).is_number else 2 * most * tile)
         for length in (problem.q_len, problem.kv_len)
     )
+    last, longest = (q_len - 1) // tile, 1
+    for line in (last // 2, 0, last):
+        if keys := outline.reach(range(q_len)[line * tile :][:tile], range(kv_len)):
+            longest = max(longest, keys[-1] // tile - keys[0] // tile + 1)
+        if longest > most:
+            return None
+    return longest
 
-    def spans_few(line: int) -> bool:
-        keys = outline.reach(range(q_len)[line * tile :][:tile], range(kv_len))
-        return not keys or keys[-1] // tile - keys[0] // tile < most
 
-    last = (q_len - 1) // tile
-    return outline.is_fixed and all(map(spans_few, (last // 2, 0, last)))
+def loads_by_score(problem: Problem) -> bool:
+    """Whether the mask reads an element for each score, as SDPA's does."""
+    nodes = in_order(problem.mask_mod.roots if problem.mask_mod else ())
+    return any(node.op == "load" and node.depends_on >= {"q", "kv"} for node in nodes)

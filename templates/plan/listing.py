@@ -10,6 +10,7 @@ from flexind.templates.plan.layout import LineId, Plan, step_at
 from flexind.templates.plan.words import Rule
 
 _CHUNK = tl.constexpr(512)
+_LIGHT_STEPS = tl.constexpr(16)
 
 
 @triton.jit
@@ -58,13 +59,13 @@ def _classify(rule: Rule, bounds: BoundMod, own: LineId, step: tl.tensor, presen
 
 @triton.jit
 def _weight(rule: Rule, lists: tl.tuple, b: tl.tensor, h: tl.tensor, line: tl.tensor, present: tl.tensor) -> tl.tensor:
-    """Coarse, so that like lines stay beside their neighbours, with whom they share what they load."""
+    """The binary exponent of the steps. Coarse, so that like lines stay beside their neighbours, and share their loads."""
     block = line * rule.held.tile // rule.held.block
     count = tl.load(list_row(lists[0].counts, b, h, block), present, 0)
     if len(lists) == 2:
         count += tl.load(list_row(lists[1].counts, b, h, block), present, 0)
-    steps = tl.maximum(count * (rule.stepped.block // rule.stepped.tile), rule.light_steps)
-    return steps.to(tl.float32).to(tl.int32, bitcast=True) >> rule.rank_shift
+    steps = tl.maximum(count * (rule.stepped.block // rule.stepped.tile), _LIGHT_STEPS)
+    return steps.to(tl.float32).to(tl.int32, bitcast=True) >> 23
 
 
 @triton.jit

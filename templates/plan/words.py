@@ -36,8 +36,6 @@ class Rule(NamedTuple):
     """(line, held block within the line, stepped block), as the planner finds them in the lists. None without lists."""
     spans: Value
     """The most blocks that one line meets."""
-    light_steps: Value
-    rank_shift: Value
 
 
 @triton.jit
