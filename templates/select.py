@@ -84,5 +84,8 @@ def _check_runnable(name: str, device: Device) -> None:
         raise Unsupported(f"it needs an NVIDIA sm_90 GPU, and this device is {device.vendor.value} {device.arch}")
     if importlib.util.find_spec("triton") is None:
         raise Unsupported("Triton is not installed")
-    if device.vendor is Vendor.CPU and not importlib.import_module("triton").knobs.runtime.interpret:
+    triton = importlib.import_module("triton")
+    if tuple(map(int, triton.__version__.split(".")[:2])) < (3, 6):
+        raise Unsupported(f"it needs Triton 3.6 or newer, and this is Triton {triton.__version__}")
+    if device.vendor is Vendor.CPU and not triton.knobs.runtime.interpret:
         raise Unsupported("on CPU tensors it runs only in Triton's interpreter (TRITON_INTERPRET=1)")

@@ -8,7 +8,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from conftest import GPU
+from conftest import GPU, TRITON
 from oracle import check_attention
 from torch.nn.attention.flex_attention import flex_attention
 
@@ -93,3 +93,9 @@ except Exception as error:
     print(type(error).__name__, error, sep=": ")
 """
     assert run_python(script).startswith(message)
+
+
+def test_an_old_triton_is_named(monkeypatch):
+    monkeypatch.setattr(pytest.importorskip("triton"), "__version__", "3.5.1+git0")
+    with pytest.raises(Exception, match=r"it needs Triton 3\.6 or newer, and this is Triton 3\.5\.1"):
+        TRITON.compile(flex_attention, inductor={"fx_graph_cache": False})(*TRITON.qkv())
