@@ -192,4 +192,5 @@ def sum_groups(
 
 @triton.jit
 def check_fault(flags: tl.tensor) -> None:
-    assert tl.load(flags + 1) == 0, "flexind: a score_mod indexed outside a captured tensor"
+    fault = tl.load(flags + 1)
+    assert fault == 0, "flexind: a score_mod indexes a captured tensor out of bounds, or divides an integer by zero"
