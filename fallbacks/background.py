@@ -1,4 +1,4 @@
-"""Compiles NVIDIA kernels side by side, and uses the wait for one to start those that will soon be needed.
+"""Compiles NVIDIA kernels side by side.
 
 Triton's front end holds the GIL and swaps the process's warning filters, so the caller waits until it is through.
 The later two thirds of a compilation (MLIR, LLVM and ptxas) run on a thread, beside the caller.
@@ -6,21 +6,20 @@ The later two thirds of a compilation (MLIR, LLVM and ptxas) run on a thread, be
 
 from __future__ import annotations
 
-import collections
-import contextlib
 import functools
 import os
 import threading
 from collections.abc import Callable
-from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 from torch._inductor.async_compile import get_compile_threads
+from torch._inductor.codecache import torch_key
+from torch._inductor.runtime.triton_compat import HAS_TRITON, triton_key
 
 from flexind.fallbacks import jit
 from flexind.fallbacks.signature import Signature
 
-_expected: collections.deque[tuple[Signature, int]] = collections.deque(maxlen=32)
 _running: set[Future[Compiled]] = set()
 
 
@@ -54,20 +53,28 @@ def start(signature: Signature, arch: int) -> Future[Compiled]:
     return compiling
 
 
-def expect(signature: Signature, arch: int) -> None:
-    """The kernel is started only in time that would be spent waiting for another, and on a thread that is free."""
-    _expected.append((signature, arch))
+def start_if_spare(signature: Signature, arch: int) -> None:
+    """For a kernel that may never run. It joins others that are compiling, and leaves a thread free."""
+    if 0 < len(_running) < get_compile_threads() - 1:
+        start(signature, arch)
 
 
 def finish(signature: Signature, arch: int) -> Compiled:
-    compiling = start(signature, arch)
-    while _expected and not compiling.done():
-        if len(busy := _running.copy()) >= get_compile_threads():
-            wait(busy, return_when=FIRST_COMPLETED)
-        else:
-            with contextlib.suppress(IndexError):  # Another thread took the last one.
-                start(*_expected.popleft())
-    return compiling.result()
+    try:
+        return start(signature, arch).result()
+    except OSError:
+        # It may have started long ago, in a cache folder that was since removed.
+        start.cache_clear()
+        return start(signature, arch).result()
+
+
+@functools.cache
+def hash_compilers() -> None:
+    """Inductor's cache keys hold a hash of torch's source and one of Triton's, which it would read in turn."""
+    if HAS_TRITON and get_compile_threads() > 1:
+        hashing = _threads().submit(triton_key)
+        torch_key()
+        hashing.result()
 
 
 def _forget_threads() -> None:

@@ -8,6 +8,7 @@ import os
 import shlex
 import struct
 import subprocess
+import sysconfig
 import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -22,6 +23,7 @@ from flexind.fallbacks.signature import Signature, Slot
 from flexind.templates.problem import Unsupported
 
 LAUNCHER = Path(__file__).with_name("launcher.h")
+_BINDING = LAUNCHER.with_name("launcher_binding.h")
 
 # These mirror launcher.h.
 _WORD, _INT32, _FLOAT32, _ALIGNED_POINTER, _TENSOR_MAP = range(5)
@@ -79,38 +81,35 @@ def binary(signature: Signature, arch: int) -> Binary:
 
 
 @functools.cache
-def _launcher() -> ctypes.CDLL:
-    """Built by the C compiler that Triton needs too. Inductor's C++ builder would first probe the CPU for seconds."""
-    source = Path(codecache.write(LAUNCHER.read_text(), "c", extra=os.uname().machine)[1])
+def _binder() -> Callable[[tuple[Any, ...]], Callable[..., None]]:
+    """Built with the C compiler and headers that Triton needs too. Inductor's builder would first probe the CPU."""
+    text = f"#include <Python.h>\n{LAUNCHER.read_text()}{_BINDING.read_text()}"
+    source = Path(codecache.write(text, "c", extra=sysconfig.get_config_var("SOABI"))[1])
     library = source.with_suffix(".so")
     if not library.exists():
+        includes = f"-I{sysconfig.get_path('include')}", f"-I{sysconfig.get_config_var('INCLUDEPY')}"
         with tempfile.TemporaryDirectory(dir=source.parent) as folder:
             built = Path(folder, library.name)
-            flags = ["-O1", "-shared", "-fPIC", "-pthread", "-DFLEXIND_LINKAGE=", str(source), "-o", str(built), "-ldl"]
+            flags = ["-O1", "-shared", "-fPIC", "-pthread", *includes, str(source), "-o", str(built), "-ldl"]
             subprocess.run([*shlex.split(os.environ.get("CC") or "cc"), *flags], check=True)
             built.replace(library)
-    loaded = ctypes.CDLL(str(library))
-    loaded.flexind_launch.argtypes = (ctypes.c_void_p, ctypes.c_char_p, ctypes.c_int32, ctypes.c_void_p)
-    loaded.flexind_error.restype = ctypes.c_char_p
-    return loaded
+    return ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.py_object)(("flexind_bind", ctypes.PyDLL(str(library))))
 
 
 def start(signature: Signature, arch: int) -> Callable[[], Callable[..., None]]:
     """Starts compiling. The result waits, and gives a function of the grid, addresses and numbers."""
     background.start(signature, arch)
-    return lambda: _bind(binary(signature, arch), _launcher(), signature)
+
+    def finish() -> Callable[..., None]:
+        bind = _binder()  # It is built while the kernel compiles.
+        return bind(_state(binary(signature, arch), signature))
+
+    return finish
 
 
-def _bind(binary: Binary, launcher: ctypes.CDLL, signature: Signature) -> Callable[..., None]:
+def _state(binary: Binary, signature: Signature) -> tuple[Any, ...]:
+    """What launcher_binding.h reads, and then the kernel itself, to keep it alive."""
     table = b"".join(struct.pack(f"{_PARAMETER_FIELDS}i", *fields) for fields in binary.parameters)
-    kernel = ctypes.byref(_Kernel(binary.name.encode(), binary.cubin, table, binary.numbers))
-    # Packing the words takes a tenth of the time that ctypes takes to convert as many arguments.
-    pack = struct.Struct("".join("d" if word and word.is_floating_point else "q" for word in signature.words)).pack
-    launch = launcher.flexind_launch
-
-    def call(*values: float) -> None:
-        device = torch._C._cuda_getDevice()
-        if launch(kernel, pack(*values), device, torch._C._cuda_getCurrentRawStream(device)):
-            raise RuntimeError(launcher.flexind_error().decode())
-
-    return call
+    kernel = _Kernel(binary.name.encode(), binary.cubin, table, binary.numbers)
+    reals = bytes(word is not None and word.is_floating_point for word in signature.words)
+    return ctypes.addressof(kernel), reals, torch._C._cuda_getDevice, torch._C._cuda_getCurrentRawStream, kernel

@@ -33,11 +33,13 @@ def emit(
     alternatives: Sequence[Recipe] = (),
     *,
     unless_zero: Size = 1,
+    expected: Sequence[Launch] = (),
 ) -> None:
     """`tensors` holds all that the launches name beside scratch: realised, in the layouts that they were made for.
 
     Where `tunes()`, there may be other recipes for the same results. The fastest on the first call then runs.
     Nothing is launched in a call where the size `unless_zero` is zero.
+    The kernels of `expected` launches, which a later graph is likely to hold, may be compiled beside these.
     """
     check_package_inputs(device)
     recipes, place = [recipe, *alternatives], Place(device, unless_zero)
@@ -46,7 +48,7 @@ def emit(
         token = _allocate(Tensor.contiguous("token", torch.uint8, [1]), device)
         place = replace(place, tuning=TuneNode(recipes, given, token, place))
     else:
-        runtime.compile_ahead(recipe.launches, device)
+        runtime.compile_ahead(recipe.launches, device, expected)
     for choice, one in enumerate(recipes):
         _add(one, _given(one, given), replace(place, choice=choice))
 

@@ -10,10 +10,6 @@
 #include <stdio.h>
 #include <string.h>
 
-#ifndef FLEXIND_LINKAGE
-#define FLEXIND_LINKAGE static
-#endif
-
 enum { FLEXIND_MAX_DEVICES = 64, FLEXIND_MAX_VALUES = 512, FLEXIND_MAX_MAPS = 32, FLEXIND_MAX_RANK = 5 };
 enum { FLEXIND_WORD, FLEXIND_INT32, FLEXIND_FLOAT32, FLEXIND_ALIGNED_POINTER, FLEXIND_TENSOR_MAP };
 
@@ -252,8 +248,7 @@ static void flexind_add_attribute(flexind_config* config, int32_t id, uint32_t x
 }
 
 // `words` is the grid's three sizes, then the arguments. A status other than 0 leaves its reason in flexind_error().
-FLEXIND_LINKAGE int32_t flexind_launch(flexind_kernel* kernel, const flexind_word* words, int32_t device,
-                                       void* stream) {
+static int32_t flexind_launch(flexind_kernel* kernel, const flexind_word* words, int32_t device, void* stream) {
   const int64_t x = words[0].integer * kernel->cluster, y = words[1].integer, z = words[2].integer;
   if (x == 0 || y == 0 || z == 0) return 0;
   if (x < 0 || x > INT32_MAX || y < 0 || y > UINT16_MAX || z < 0 || z > UINT16_MAX)
@@ -271,6 +266,6 @@ FLEXIND_LINKAGE int32_t flexind_launch(flexind_kernel* kernel, const flexind_wor
   return 0;
 }
 
-FLEXIND_LINKAGE const char* flexind_error(void) { return flexind_message; }
+static const char* flexind_error(void) { return flexind_message; }
 
 #endif

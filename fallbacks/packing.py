@@ -16,11 +16,11 @@ _ALIGNMENT_BYTES = 128
 
 
 def packed(recipe: Recipe) -> Recipe:
-    """Tensors share a buffer if the same launches write them, so that no launch seems to change more than it does."""
-    written = [set(tensor_names([launch], only_written=True)) for launch in recipe.launches]
-    groups: dict[tuple[bool, ...], list[Tensor]] = defaultdict(list)
+    """What a shared launch fills may outlive the recipe, so it has a buffer of its own. All the rest has another."""
+    shared = [tensor_names([launch], only_written=True) for launch in recipe.launches if launch.shared]
+    groups: dict[int | None, list[Tensor]] = defaultdict(list)
     for tensor in recipe.scratch:
-        groups[tuple(tensor.name in names for names in written)].append(tensor)
+        groups[next((number for number, names in enumerate(shared) if tensor.name in names), None)].append(tensor)
     places: dict[str, tuple[str, Size]] = {}
     buffers = []
     for first, *others in groups.values():

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from flexind.fallbacks import background, cpu, cuda, jit
 from flexind.fallbacks.signature import Signature, Slot
 from flexind.templates.launch import Kernel, Launch
 
-__all__ = ["Kernel", "Signature", "Slot", "compile_ahead", "expect", "load", "nvidia_arch", "start", "takes_addresses"]
+__all__ = ["Kernel", "Signature", "Slot", "compile_ahead", "load", "nvidia_arch", "start", "takes_addresses"]
 
 
 def nvidia_arch(device: torch.device) -> int | None:
@@ -45,20 +45,12 @@ def load(signature: Signature, arch: int | None, compiler: AsyncCompile) -> Any:
     return LambdaFuture(finish) if get_compile_threads() > 1 else finish()
 
 
-def compile_ahead(launches: Iterable[Launch], device: torch.device) -> None:
-    """NVIDIA's kernels start compiling on other threads, and are ready sooner when they are asked for."""
-    for signature, arch in _slowest_first(launches, device):
-        background.start(signature, arch)
-
-
-def expect(launches: Iterable[Launch], device: torch.device) -> None:
-    """Launches that a later graph is likely to hold. NVIDIA's compile while this graph waits for its own."""
-    for signature, arch in _slowest_first(launches, device):
-        background.expect(signature, arch)
-
-
-def _slowest_first(launches: Iterable[Launch], device: torch.device) -> list[tuple[Signature, int]]:
+def compile_ahead(launches: Sequence[Launch], device: torch.device, expected: Sequence[Launch] = ()) -> None:
+    """NVIDIA's kernels start compiling on other threads, with those that a later graph is `expected` to launch."""
     if (arch := nvidia_arch(device)) is None:
-        return []
-    ordered = sorted(launches, key=lambda launch: launch.kernel.language != "gluon")
-    return [(Signature.of(launch), arch) for launch in ordered]
+        return
+    jobs = [(launch, background.start) for launch in launches]
+    jobs += [(launch, background.start_if_spare) for launch in expected]
+    # Gluon's are the large ones, which would end last.
+    for launch, begin in sorted(jobs, key=lambda job: job[0].kernel.language != "gluon"):
+        begin(Signature.of(launch), arch)

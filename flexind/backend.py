@@ -10,7 +10,7 @@ import torch._inductor.config
 from torch._dynamo.symbolic_convert import InstructionTranslator
 
 import flexind.lowerings  # noqa: F401 (it checks the version of torch, before the hooks rely on it)
-from flexind import cpu_refusals, dtensor_calls
+from flexind import cpu_refusals, dtensor_calls, fallbacks
 from flexind.lowerings import compat, sdpa_calls
 from flexind.lowerings.graph_pass import HOOKS, AttentionPass
 from flexind.lowerings.mods.source_lines import keep_source_lines
@@ -61,7 +61,9 @@ class Backend:
             inductor.config |= dict.fromkeys(_PASS_SWITCHES, True) | dict.fromkeys(_REWRITE_SWITCHES, False)
         sdpa_calls.rewrite(graph, resolved)
         keep_source_lines(graph)
-        with compat.tangents_like_outputs():
+        with compat.tangents_like_outputs(), compat.few_full_collections():
+            if any(isinstance(value, torch.Tensor) and value.is_cuda for value in example_inputs):
+                fallbacks.hash_compilers()
             return inductor(graph, example_inputs)
 
     def reset(self) -> None:

@@ -20,7 +20,7 @@ from flexind.lowerings.operands import Operands
 from flexind.lowerings.options import Options
 from flexind.lowerings.report import Site
 from flexind.templates.device import Vendor
-from flexind.templates.launch import Recipe
+from flexind.templates.launch import Launch
 from flexind.templates.mods.program import Mod
 from flexind.templates.problem import Backward, Forward, Problem, Unsupported
 from flexind.templates.select import alternatives, select
@@ -111,7 +111,7 @@ def lower_forward(
     if options.batch_invariant:
         problem = dataclasses.replace(problem, batch_invariant=True)
     call = Forward(problem, *tensors)
-    foresight.expect_backward(operands, call, _launch(operands, call, options), options, score_captures)
+    _launch(operands, call, options, foresight.backward_launches(call, options, score_captures))
     return tuple(_unless_empty(problem, node, 0 if node is nodes[0] else -math.inf) for node in nodes)
 
 
@@ -177,13 +177,13 @@ def _unless_empty(problem: Problem, node: ir.TensorBox, value: float) -> ir.Tens
     return ir.Pointwise.create(device=node.get_device(), dtype=dtype, inner_fn=element, ranges=node.get_size())
 
 
-def _launch(operands: Operands, call: Forward | Backward, options: Options) -> Recipe:
+def _launch(operands: Operands, call: Forward | Backward, options: Options, expected: Sequence[Launch] = ()) -> None:
     recipe = select(call, options.template)
     tunes = fallbacks.tunes() and not call.problem.batch_invariant
     others = alternatives(call, options.template, recipe) if tunes else []
-    fallbacks.emit(recipe, operands.nodes, operands.torch_device, others, unless_zero=_doubtful_extent(call.problem))
+    extent = _doubtful_extent(call.problem)
+    fallbacks.emit(recipe, operands.nodes, operands.torch_device, others, unless_zero=extent, expected=expected)
     report.taken(Site.of(V.graph.current_node), operands, call, recipe)
-    return recipe
 
 
 def empty_forward(operands: Operands, inputs: Inputs) -> tuple:

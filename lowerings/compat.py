@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+import gc
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -38,6 +40,18 @@ def hide_tensor_divisors(graph: torch.fx.Graph) -> None:
 def tangents_like_outputs() -> AbstractContextManager[None]:
     """2.11 expects contiguous gradients, and so copies that of a transposed output. Later ones have this default."""
     return torch._functorch.config.patch(guess_tangent_strides_as_outputs=True)
+
+
+@contextlib.contextmanager
+def few_full_collections() -> Iterator[None]:
+    """Each walks all of torch's objects, for a quarter of a second. Later versions put them off while they compile."""
+    thresholds = gc.get_threshold()
+    if not hasattr(torch._dynamo.config, "gc_gen2_threshold_during_compile"):
+        gc.set_threshold(*thresholds[:2], max(thresholds[2], 1000))
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
 
 
 def guard_dtensor_size(size: int | torch.SymInt) -> None:

@@ -1,11 +1,10 @@
 """Guesses a forward's backward, which autograd lowers only when it runs, so that their kernels compile together.
 
-Kernels are found again by their text. A wrong guess is never launched, and costs only time that was idle.
+Kernels are found again by their text. A wrong guess is never launched.
 """
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -14,14 +13,13 @@ import torch
 from torch import fx
 from torch._inductor.virtualized import V
 
-from flexind import fallbacks
 from flexind.lowerings import mods
 from flexind.lowerings.mods import Capture
 from flexind.lowerings.nodes import positional
-from flexind.lowerings.operands import Operands, once
+from flexind.lowerings.operands import once
 from flexind.lowerings.options import Options
 from flexind.templates.device import Vendor
-from flexind.templates.launch import Recipe
+from flexind.templates.launch import Launch
 from flexind.templates.mods.build import argument
 from flexind.templates.mods.program import Mod
 from flexind.templates.mods.ranges import Domain
@@ -41,19 +39,19 @@ def note_joint_graphs(graph: fx.Graph) -> None:
         source.meta[_JOINT] = getattr(graph.owning_module, joint.target)
 
 
-def expect_backward(
-    operands: Operands, call: Forward, recipe: Recipe, options: Options, captures: Sequence[Capture]
-) -> None:
-    """`captures` are those of flex_attention's score_mod."""
-    if V.graph.is_inference or V.graph.is_backward or operands.device.vendor is not Vendor.NVIDIA:
-        return
+def backward_launches(call: Forward, options: Options, captures: Sequence[Capture]) -> Sequence[Launch]:
+    """`captures` are those of flex_attention's score_mod. Layers that are alike share one guess."""
+    problem = call.problem
+    if V.graph.is_inference or V.graph.is_backward or problem.device.vendor is not Vendor.NVIDIA:
+        return ()
 
-    def expect() -> None:
-        with contextlib.suppress(Unsupported, ValueError):  # The backward reports these, if it ever runs.
-            likely = select(_likely_backward(call, captures), options.template)
-            fallbacks.expect(likely.launches, operands.torch_device)
+    def guess() -> Sequence[Launch]:
+        try:
+            return select(_likely_backward(call, captures), options.template).launches
+        except (Unsupported, ValueError):  # The backward reports these, if it ever runs.
+            return ()
 
-    once(("backward of", *(launch.kernel for launch in recipe.launches)), expect)
+    return once(("backward", problem.query, problem.key, problem.value, problem.score_mod, problem.mask_mod), guess)
 
 
 def _likely_backward(call: Forward, captures: Sequence[Capture]) -> Backward:

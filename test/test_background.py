@@ -1,5 +1,6 @@
 """The order in which NVIDIA's kernels compile, and the guess at a backward's kernels. Nothing here reaches Triton."""
 
+import multiprocessing
 import threading
 
 import pytest
@@ -10,44 +11,69 @@ from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from flexind.fallbacks import background, cuda, runtime
 from flexind.lowerings import operands
 from flexind.templates.device import Device, Vendor
+from flexind.templates.launch import Kernel, Launch
 
 
 @pytest.fixture
-def compiler(monkeypatch):
-    """A kernel is its name. "slow" ends when "next" has been parsed, or after a second, and "broken" fails."""
-    parsed, released = [], threading.Event()
+def on_an_h100(monkeypatch):
+    """CPU tensors pass for its own, as autograd needs a device that exists."""
+    card = Device(Vendor.NVIDIA, "sm_90", 132, 227 << 10, 32, 50 << 20)
+    monkeypatch.setattr(operands, "describe_device", lambda _: card)
+    monkeypatch.setattr(runtime, "nvidia_arch", lambda _: 90)
+    monkeypatch.setattr(ir, "is_unaligned", lambda _: False)
 
-    def compile_named(name, arch, after_front_end):
-        parsed.append(name)
+
+@pytest.fixture
+def parsed(monkeypatch, on_an_h100):
+    """The names of the kernels that were started. "broken" fails, "homeless" fails once, "slow" outlasts the test."""
+    names, over = [], threading.Event()
+
+    def compile_by_name(signature, arch, after_front_end):
+        names.append(name := signature.kernel.name)
         if name == "broken":
             raise SyntaxError(name)
-        if name == "next":
-            released.set()
-        after_front_end()
-        return name != "slow" or released.wait(1)
+        if name == "homeless" and names.count(name) == 1:
+            raise FileNotFoundError
+        if name == "slow":
+            after_front_end()
+            over.wait(60)
+        return name
 
-    monkeypatch.setattr(background, "_compile", compile_named)
+    monkeypatch.setattr(background, "_compile", compile_by_name)
     monkeypatch.setattr(background.jit, "function", lambda kernel: None)
-    background._expected.clear()
     background._forget_threads()
-    yield parsed
-    background._expected.clear()
+    yield names
+    over.set()
     background._forget_threads()
 
 
-class Named(str):
-    kernel = None
+def launch(name, language="triton"):
+    return Launch(Kernel(name, language, ""), ())
 
 
-@pytest.mark.parametrize(("threads", "order"), [(1, ["slow"]), (4, ["slow", "broken", "next"])])
-def test_expected_kernels_take_only_idle_time_and_free_threads(compiler, threads, order):
+def compiled(name):
+    return background.finish(runtime.Signature.of(launch(name)), 90)
+
+
+@pytest.mark.parametrize(
+    ("threads", "first", "order"),
+    [(8, "slow", ["slow", "broken", "plan"]), (2, "slow", ["slow", "plan"]), (8, "cached", ["cached", "plan"])],
+)
+def test_expected_kernels_only_join_others_on_spare_threads(parsed, threads, first, order):
     with config.patch(compile_threads=threads):
-        for name in ("broken", "next"):
-            background.expect(Named(name), 90)
-        assert not compiler
-        assert background.finish(Named("slow"), 90) == (threads > 1) and compiler == order
-        with pytest.raises(SyntaxError, match="broken"):
-            background.finish(Named("broken"), 90)
+        runtime.compile_ahead([launch("plan"), launch(first, "gluon")], None, [launch("broken", "gluon")])
+    assert parsed == order
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_errors_reach_the_caller_and_a_forked_child_gets_threads(parsed):
+    with pytest.raises(SyntaxError, match="broken"):
+        compiled("broken")
+    assert compiled("homeless") == "homeless"
+    child = multiprocessing.get_context("fork").Process(target=compiled, args=("other",), daemon=True)
+    child.start()
+    child.join(30)
+    assert child.exitcode == 0
 
 
 SCORE_MODS = {
@@ -60,17 +86,11 @@ SCORE_MODS = {
 @pytest.mark.parametrize("name", SCORE_MODS)
 @config.patch(fx_graph_cache=False)
 @torch._functorch.config.patch(enable_autograd_cache=False)
-def test_a_forward_expects_the_kernels_of_its_backward(monkeypatch, name):
-    """CPU tensors pass for an H100's, as autograd needs a device that exists."""
+def test_a_forward_expects_the_kernels_of_its_backward(monkeypatch, on_an_h100, name):
     pytest.importorskip("triton")
     started, expected = [], []
-    monkeypatch.setattr(
-        operands, "describe_device", lambda _: Device(Vendor.NVIDIA, "sm_90", 132, 227 << 10, 32, 50 << 20)
-    )
-    monkeypatch.setattr(runtime, "nvidia_arch", lambda _: 90)
-    monkeypatch.setattr(ir, "is_unaligned", lambda _: False)
     monkeypatch.setattr(background, "start", lambda signature, _: started.append(signature))
-    monkeypatch.setattr(background, "expect", lambda signature, _: expected.append(signature))
+    monkeypatch.setattr(background, "start_if_spare", lambda signature, _: expected.append(signature))
     monkeypatch.setattr(cuda, "start", lambda *_: lambda: lambda *values: None)
     inputs = [torch.empty(2, 2048, 16, 64, dtype=torch.bfloat16).transpose(1, 2).requires_grad_() for _ in range(3)]
     mask = create_block_mask(lambda b, h, q, kv: q >= kv, None, None, 2048, 2048, "cpu")

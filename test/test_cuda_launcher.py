@@ -88,7 +88,7 @@ def launch_with_triton(launch, tensors, folder):
     driver.get_current_target = lambda: GPUTarget("cuda", 90, 32)
     triton.runtime.driver.set_active(driver)
     entry = fallbacks.jit.function(launch.kernel)
-    return entry[launch.grid](*map(value, launch.parameters), **dict(launch.kernel.options))
+    return entry[launch.grid](*map(value, launch.parameters), **fallbacks.jit.options(launch.kernel))
 
 
 SHIMS = f"""
@@ -116,16 +116,14 @@ def check_launcher():
     launch, tensors = probe()
     compiled = fallbacks.cross_compile(launch, Device(Vendor.NVIDIA, "sm_90"))
     driver.expect_parameters_of(compiled.asm["ptx"])
+    torch._C._cuda_getDevice, torch._C._cuda_getCurrentRawStream = mock.Mock(), lambda _: STREAM
     function = cuda.start(Signature.of(launch), 90)()
 
     def run(launch=launch, device=0, **changed):
         given = tensors | changed
         values = [given[value.name].data_ptr() if isinstance(value, Tensor) else value for value in arguments(launch)]
-        with (
-            mock.patch.object(torch._C, "_cuda_getDevice", lambda: device, create=True),
-            mock.patch.object(torch._C, "_cuda_getCurrentRawStream", lambda _: STREAM, create=True),
-            ThreadPoolExecutor() as new_thread,
-        ):
+        torch._C._cuda_getDevice.return_value = device
+        with ThreadPoolExecutor() as new_thread:
             new_thread.submit(function, *values).result()
         return driver.take_log()
 
@@ -151,6 +149,10 @@ def check_launcher():
         run(out=tensors["odd"])
     with pytest.raises(RuntimeError, match=r"the grid \(1, 65536, 1\) exceeds"):
         run(replace(launch, grid=(1, 65536)))
+    with pytest.raises(TypeError, match="cannot be interpreted as an integer"):
+        run(changed(1, Scalar(0.5)))
+    with pytest.raises(TypeError, match="values, not 3"):
+        function(1, 1, 1)
     driver.arch.value = 80
     with pytest.raises(RuntimeError, match="flexind_probe: compiled for sm_90, but GPU 2 is sm_80"):
         run(device=2)
