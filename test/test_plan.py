@@ -10,6 +10,7 @@ from flexind.fallbacks import BoundRecipe
 from flexind.lowerings.device import describe_device
 from flexind.templates.plan import Tiling, patches, plan
 from flexind.templates.plan.estimate import Line, short_span
+from flexind.templates.plan.order import order_of
 
 Q_LEN, KV_LEN = 300, 333
 
@@ -132,7 +133,7 @@ def test_short_lines_are_short_throughout():
 
 
 def check_plan(call, tiling, by_head, cuts=(None, None)):
-    order = patches.order(call.problem, *cuts, holds_keys=tiling.holds_keys)
+    order = order_of(call.problem, *cuts, holds_keys=tiling.holds_keys)
     planned = plan(order.problem, tiling)
     run = BoundRecipe((order.steps + planned.steps).recipe("plan", tiling), call.tensors)
     run()

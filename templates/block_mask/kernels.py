@@ -8,7 +8,7 @@ import triton.language as tl
 from flexind.templates.block_mask import request
 from flexind.templates.entry import Value
 from flexind.templates.mods.triton import BoundMod
-from flexind.templates.mods.triton_library import in_unsigned_order
+from flexind.templates.mods.triton_library import clamped_run, in_unsigned_order
 
 _UNDECIDED, _FULL = tl.constexpr(request.UNDECIDED), tl.constexpr(request.FULL)
 _EMPTY, _PARTIAL = tl.constexpr(request.EMPTY), tl.constexpr(request.PARTIAL)
@@ -34,7 +34,7 @@ class Summary(NamedTuple):
 def _positions(axis: Axis, block: tl.tensor, start: tl.tensor) -> tl.tensor:
     """Those past the block's end repeat its last, which changes no minimum or maximum."""
     first = block * axis.block
-    return first + tl.minimum(start + tl.arange(0, axis.tile), tl.minimum(axis.length - first, axis.block) - 1)
+    return clamped_run(first + start + tl.arange(0, axis.tile), first + tl.minimum(axis.length - first, axis.block) - 1)
 
 
 @triton.jit

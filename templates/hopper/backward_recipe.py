@@ -15,7 +15,8 @@ from flexind.templates.hopper.backward_steps import Inputs, Outputs
 from flexind.templates.hopper.config import ROWS, BackwardConfig, backward_config
 from flexind.templates.hopper.query_gradient import Target
 from flexind.templates.launch import Descriptor, Launch, Pointer, Recipe, Scalar
-from flexind.templates.plan import Planned, Tiling, patches, plan
+from flexind.templates.plan import Planned, Tiling, plan
+from flexind.templates.plan.order import order_of
 from flexind.templates.plan.patches import Patches
 from flexind.templates.portable.recipes import recomputed_statistics
 from flexind.templates.problem import Backward, Problem, Unsupported
@@ -47,7 +48,7 @@ def backward(call: Backward, config: BackwardConfig | None = None) -> Recipe:
         raise Unsupported("at these head dims or block sizes it has no gradients for captured tensors")
     problem, listing = arguments.with_dense_mask_listed(problem, transposed=True)
     call = replace(call, problem=problem)
-    order = patches.order(problem, config.query_patches, config.key_patches, holds_keys=True)
+    order = order_of(problem, config.query_patches, config.key_patches, holds_keys=True)
     planned = plan(order.problem, Tiling(config.keys, config.queries, holds_keys=True))
     sharers = problem.group // config.heads_per_job
     scratch = _scratch(call, config, sharers)

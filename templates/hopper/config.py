@@ -15,6 +15,7 @@ ROWS = 64
 _PARTS = {32: (32,), 48: (32, 16), 64: (64,), 80: (64, 16), 96: (64, 32), 128: (128,), 192: (128, 64), 256: (128, 128)}
 _TILE_BYTES = 224 * 1024
 """The other 3 KB hold barriers, notes and statistics."""
+_MOST_SHORT_STEPS = 3
 _SPARE_BYTES = 8 * 1024
 _TILE_REGISTERS = 208
 """The others hold addresses and counters."""
@@ -48,7 +49,6 @@ class ShortConfig(NamedTuple):
     query_stages: int
     heads_per_job: int
     """Query heads that have one plan and one KV head."""
-    registers: int
 
 
 class BackwardConfig(NamedTuple):
@@ -115,15 +115,14 @@ def forward_config(problem: Problem, consumers: int | None = None) -> ForwardCon
     )
 
 
-def short_config(problem: Problem, most: int = 3) -> ShortConfig | None:
-    """None unless every line is short, and the persistent kernel would waste work on it."""
+def short_config(problem: Problem) -> ShortConfig | None:
+    """None unless every line fits a round. Three blocks then fit a multiprocessor."""
     if max(problem.qk_dim, problem.v_dim) > ROWS or problem.score_mod is not None or problem.batch_invariant:
         return None
-    steps, heads = short_span(problem, ROWS, most), _shares_of_a_group(problem, holds_keys=False)[-1]
-    if steps is None:
+    if (steps := short_span(problem, ROWS, _MOST_SHORT_STEPS)) is None:
         return None
-    parts = _parts(problem.qk_dim), _parts(problem.v_dim)
-    return ShortConfig(_step(problem.blocks[1], ROWS, "key"), *parts, steps, min(heads, 2), heads, 168)
+    keys, heads = _step(problem.blocks[1], ROWS, "key"), _heads_per_job(problem, ROWS, holds_keys=False)
+    return ShortConfig(keys, _parts(problem.qk_dim), _parts(problem.v_dim), steps, min(heads, 2), heads)
 
 
 def _fits_three(problem: Problem) -> bool:
@@ -139,6 +138,7 @@ def _fills_three(problem: Problem) -> bool:
 
 def forward_alternatives(problem: Problem) -> Iterator[ForwardConfig]:
     config = forward_config(problem)
+    yield config
     yield config._replace(take_turns=not config.take_turns)
     if _fits_three(problem):
         yield forward_config(problem, 5 - config.consumers)
@@ -155,7 +155,7 @@ def backward_config(problem: Problem, scatters: bool = False) -> BackwardConfig:
     q_block, kv_block = problem.blocks
     keys = _step(kv_block, 128 if qk + v <= 320 else 64, "key")
     queries = _step(q_block, 128 if keys == 128 and qk + v <= 128 else 64, "query")
-    heads_per_job, statistics = _heads_per_job(problem, keys), 3 if _splits_lse(problem) else 2
+    heads_per_job, statistics = _heads_per_job(problem, keys, holds_keys=True), 3 if _splits_lse(problem) else 2
     cuts = patches.choose(problem, Tiling(keys, queries, holds_keys=True))
     if keys == ROWS:
         qk_parts, v_parts = ((ROWS,) * -(-dim // ROWS) for dim in (qk, v))
@@ -179,18 +179,19 @@ def backward_config(problem: Problem, scatters: bool = False) -> BackwardConfig:
 
 def backward_alternatives(problem: Problem, scatters: bool) -> Iterator[BackwardConfig]:
     config = backward_config(problem, scatters)
-    return (config._replace(heads_per_job=heads) for heads in _shares_of_a_group(problem)[:4])
+    return (config._replace(heads_per_job=heads) for heads in _shares_of_a_group(problem, holds_keys=True)[:4])
 
 
-def _shares_of_a_group(problem: Problem, *, holds_keys: bool = True) -> list[int]:
+def _shares_of_a_group(problem: Problem, *, holds_keys: bool) -> list[int]:
     """The heads of a job have one plan."""
     most = 1 if varies(problem, "h", holds_keys=holds_keys) else problem.group
     return [heads for heads in range(1, most + 1) if problem.group % heads == 0]
 
 
-def _heads_per_job(problem: Problem, keys: int) -> int:
+def _heads_per_job(problem: Problem, held: int, *, holds_keys: bool) -> int:
     """As many as leave each multiprocessor enough jobs to even out. Masks that vary by batch entry need more."""
     hint = problem.sizes.hint
-    jobs = hint(problem.batch) * hint(problem.heads) * -(-hint(problem.kv_len) // keys)
-    wanted = (12 if varies(problem, "b", holds_keys=True) else 6) * problem.device.multiprocessors
-    return max(heads for heads in _shares_of_a_group(problem) if heads == 1 or jobs // heads >= wanted)
+    jobs = hint(problem.batch) * hint(problem.heads) * -(-hint(problem.kv_len if holds_keys else problem.q_len) // held)
+    wanted = (12 if varies(problem, "b", holds_keys=holds_keys) else 6) * problem.device.multiprocessors
+    shares = _shares_of_a_group(problem, holds_keys=holds_keys)
+    return max(heads for heads in shares if heads == 1 or jobs // heads >= wanted)

@@ -48,7 +48,7 @@ def store(
     state: Softmax,
     place: Place,
     scores: Scores,
-    patches: Patches = None,
+    patches: Patches,
 ) -> None:
     total, shift, length = gl.sum(state.total, 1), softmax.in_base_2(scores, state.shift), scores.rule.held.length
     log_total = gl.inline_asm_elementwise("lg2.approx.ftz.f32 $0, $1;", "=f,f", [total], gl.float32, True, 1)

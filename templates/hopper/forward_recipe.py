@@ -8,7 +8,8 @@ from flexind.templates.hopper.config import ROWS, ForwardConfig, ShortConfig, fo
 from flexind.templates.hopper.forward_ends import Inputs, Outputs
 from flexind.templates.hopper.forward_kernel import Team
 from flexind.templates.launch import Launch, Recipe
-from flexind.templates.plan import Planned, Tiling, patches, plan
+from flexind.templates.plan import Planned, Tiling, plan
+from flexind.templates.plan.order import order_of
 from flexind.templates.problem import Forward, Problem
 from flexind.templates.steps import Steps
 
@@ -24,7 +25,7 @@ def forward(call: Forward, config: ForwardConfig | ShortConfig | None = None) ->
     queries = ROWS if isinstance(config, ShortConfig) else config.consumers * ROWS
     by_query, by_key = (None, None) if isinstance(config, ShortConfig) else (config.query_patches, config.key_patches)
     problem, listing = arguments.with_dense_mask_listed(problem, transposed=False)
-    order = patches.order(problem, by_query, by_key, holds_keys=False)
+    order = order_of(problem, by_query, by_key, holds_keys=False)
     planned = plan(order.problem, Tiling(queries, config.keys, holds_keys=False))
     mods = mod_steps.for_forward(order.problem, planned)
     tree = {
@@ -63,4 +64,4 @@ def _short(problem: Problem, config: ShortConfig, planned: Planned, tree: dict[s
     heads = problem.kv_heads * sharing
     tree |= {"jobs": arguments.queue(problem, planned, heads, step_bytes=1, sharing=sharing)[0]}
     body, blocks = short_forward_kernel.forward, problem.batch * heads * planned.lines
-    return arguments.launch("hopper_short_forward", body, tree, blocks, config.registers)
+    return arguments.launch("hopper_short_forward", body, tree, blocks, 168)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from flexind.templates.entry import triton_launch
-from flexind.templates.hopper import relative, rows
+from flexind.templates.hopper import relative
 from flexind.templates.hopper.scores import Scores
 from flexind.templates.launch import Launch, Pointer, Scalar
 from flexind.templates.mods import fold
@@ -15,6 +15,7 @@ from flexind.templates.mods.build import Term, argument
 from flexind.templates.mods.program import INDICES, Mod, Node
 from flexind.templates.mods.triton import BoundMod, bind, bind_nodes
 from flexind.templates.plan import Planned
+from flexind.templates.portable.errors import checking
 from flexind.templates.problem import LOG2_E, Problem
 from flexind.templates.tensor import Tensor
 
@@ -42,8 +43,7 @@ def for_forward(problem: Problem, planned: Planned) -> ModSteps:
     if folded.values is None or folded.values.fault is None:
         return steps
     flags = Pointer(planned.flags, writes=True)
-    check = triton_launch("check_indices", rows.check_fault, {"flags": flags}, (1,), num_warps=1, debug=True)
-    return replace(steps, scores=steps.scores._replace(flags=flags), after=(check,))
+    return replace(steps, scores=steps.scores._replace(flags=flags), after=(checking(planned.flags),))
 
 
 def for_backward(problem: Problem, planned: Planned, score_grad: Mod | None) -> ModSteps:

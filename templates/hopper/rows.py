@@ -188,9 +188,3 @@ def sum_groups(
     """Adds up dK and dV where `count` jobs shared a group of heads."""
     _sum_heads(steps, key_shares, grad_key, count)
     _sum_heads(steps, value_shares, grad_value, count)
-
-
-@triton.jit
-def check_fault(flags: tl.tensor) -> None:
-    fault = tl.load(flags + 1)
-    assert fault == 0, "flexind: a score_mod indexes a captured tensor out of bounds, or divides an integer by zero"

@@ -13,6 +13,7 @@ from flexind.templates.hopper.tiles import ROWS
 from flexind.templates.plan import layout as planned
 from flexind.templates.plan import words as bits
 from flexind.templates.plan.words import WORDS_PER_ROW, Rule
+from flexind.templates.portable.errors import BAD_INDEX
 
 
 class Scores(NamedTuple):
@@ -47,7 +48,7 @@ def mask_words(scores: Scores, job: Job, h: gl.tensor, place: gl.tensor, consume
     rows, word = lanes.grid(scores.rule.stepped.tile)
     rows += consumer * ROWS
     if place >= job.masked:
-        words = (rows + word) * 0 - (job.length > 0).to(gl.int32)
+        words = (rows + word) * 0 - (place < job.length).to(gl.int32)
     elif place < scores.plan.capacity:
         words = gl.load(planned.words_at(scores.plan, scores.rule, job.plan_line, place) + rows * WORDS_PER_ROW + word)
     else:
@@ -121,4 +122,4 @@ def _report(scores: Scores, faults: gl.tensor, place: Place) -> None:
     """A later kernel asserts on the flag: a call to the assertion handler would serialise the products here."""
     rows, _ = lanes.grid(faults.shape[1])
     found = gl.max(lanes.by_thread(faults.to(gl.int32)), 2)
-    gl.store(scores.flags + 1 + found * 0, 1, (found > 0) & (place.row + rows < scores.rule.held.length))
+    gl.store(scores.flags + 1 + found * 0, BAD_INDEX, (found > 0) & (place.row + rows < scores.rule.held.length))

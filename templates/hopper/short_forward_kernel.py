@@ -62,8 +62,7 @@ def _load_round(
         tiles.load(inputs.value, held.tiles[1], part, barrier, (job.b, job.h // jobs.sharing, column))
     words: gl.tuple = ()
     for part in gl.static_range(size):
-        found = mask_words(scores, job, job.h * config.heads_per_job, first + part, 0)
-        words += (gl.where(first + part < job.length, found, 0),)
+        words += (mask_words(scores, job, job.h * config.heads_per_job, first + part, 0),)
     ring.acquire(held, rounds)
     return Round(first, columns, words)
 
@@ -82,7 +81,7 @@ def _attend(
 ) -> gl.tuple:
     dtype: gl.constexpr = query[0].dtype
     size: gl.constexpr = len(steps.words)
-    slot = ring.held_slot(held, h, h)
+    slot = ring.held_slot(held, h, h * job.length)
     places: gl.tuple = ()
     started: gl.tuple = ()
     for part in gl.static_range(size):
@@ -129,7 +128,7 @@ def _heads(
             for place in range(job.length):
                 step = _load_round(inputs, held, head * job.length + place, job, place, jobs, scores, config, 1)
                 state, out = _attend(query, held, step, job, h, state, out, scores, config)
-        forward_ends.store(outputs, buffers, out, state, Place(job.b, h, job.line * ROWS, 0), scores)
+        forward_ends.store(outputs, buffers, out, state, Place(job.b, h, job.line * ROWS, 0), scores, None)
         if head + config.query_stages < config.heads_per_job:
             _load_queries(inputs, queries, job, head + config.query_stages, config)
 

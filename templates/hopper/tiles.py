@@ -49,7 +49,7 @@ def _as_matrix(buffers_type: gl.base_type) -> list[int]:
 
 
 @gluon.jit
-def corner_of(b: gl.tensor, h: gl.tensor, row: gl.tensor, patches: Patches = None) -> gl.tuple:
+def corner_of(b: gl.tensor, h: gl.tensor, row: gl.tensor, patches: Patches) -> gl.tuple:
     """A tile's coordinates in its descriptors, but for the column."""
     return (b, h, row) if patches is None else (b, h) + cell(patches, row)[:2]  # noqa: RUF005
 

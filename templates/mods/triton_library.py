@@ -54,3 +54,12 @@ def scatter_max(pointer: tl.tensor, value: tl.tensor, live: tl.tensor) -> None:
     pointers, largest = tl.broadcast(pointer, largest)
     # A stale load errs low, so it only spares atomics that could not raise the target.
     tl.atomic_max(pointers, largest, mask=largest > tl.load(pointers), sem="relaxed")
+
+
+@triton.jit
+def clamped_run(run: tl.tensor, last: tl.tensor) -> tl.tensor:
+    """Consecutive indices, up to `last`. Without the hint, a warp would spread its loads over the other axis.
+
+    No load is widened by it, since nothing is known to divide the result.
+    """
+    return tl.max_contiguous(tl.minimum(run, last), 2)

@@ -13,6 +13,7 @@ import sympy
 import torch
 from torch.utils._sympy.functions import FloorDiv, Max, Min
 
+from flexind.templates.device import Vendor
 from flexind.templates.entry import Value, triton_launch
 from flexind.templates.launch import Launch, Pointer, Scalar
 from flexind.templates.lists import lists_of
@@ -91,7 +92,7 @@ def plan(problem: Problem, tiling: Tiling) -> Planned:
         raise Unsupported("at these lengths, the plan would take more memory than the inputs")
     words = scratch("words", capacity, held.tile, WORDS_PER_ROW.value)
     states = scratch("states", spans, ceil_div(stepped_length, stepped.block), dtype=torch.int8) if sparsity else None
-    flags = Tensor.contiguous("plan_flags", torch.int32, (8,))
+    flags = Tensor.contiguous("plan_flags", torch.int32, (2,))
     mask = problem.mask_mod and bind(problem.mask_mod, problem.sizes, "mask")
 
     def records_for(*, writes: bool) -> tuple[Plan, Rule]:
@@ -99,28 +100,34 @@ def plan(problem: Problem, tiling: Tiling) -> Planned:
         planned = Plan(*(Pointer(tensor, writes) for tensor in (records, steps, words)), *map(Scalar, numbers))
         return planned, Rule(held, stepped, holds_keys, mask, states and Pointer(states, writes), spans)
 
-    written = dict(zip(("plan", "rule"), records_for(writes=True), strict=True)) | {"heads": Scalar(heads)}
+    # Each undecided step takes a microsecond or two, and a launch about as long as a few.
     shares_out = middle_line(problem).undecided > (1 if loads_by_score(problem) else _FEW_UNDECIDED)
     tallies = scratch("tallies") if shares_out else None
-    written["tallies"] = tallies and Pointer(tallies, writes=True)
-    listing = {"bounds": _bounds(problem), "lists": lists_of(problem, by_query=not holds_keys)}
-    listing["flags"] = Pointer(flags, writes=True)
-    launches = [planner_launch(problem, "plan", kernel.plan_line, written | listing, all_lines, 4 if tallies else 8)]
-    if tallies:
-        wanted = ceil_div(_PROGRAMS_PER_MULTIPROCESSOR * problem.device.multiprocessors, all_lines)
-        each = Min(kernel.MOST_SHARERS.value, line_steps, wanted)
-        tree = written | {"sharers": Scalar(each)}
-        launches.append(planner_launch(problem, "plan_masks", kernel.decide_steps, tree, all_lines * each, 8))
+    common: dict[str, Value] = dict(zip(("plan", "rule"), records_for(writes=True), strict=True))
+    common |= {"heads": Scalar(heads), "tallies": tallies and Pointer(tallies, writes=True)}
+    lists = lists_of(problem, by_query=not holds_keys)
+    tree = common | {"bounds": _bounds(problem), "lists": lists, "flags": Pointer(flags, writes=True)}
+    launches = [planner_launch(problem, "plan", kernel.plan_line, tree, all_lines, num_warps=4 if shares_out else 8)]
+    if shares_out:
+        launches.append(_decide_steps(problem, common, all_lines, line_steps))
     tensors = tuple(tensor for tensor in (records, steps, words, states, flags, tallies) if tensor is not None)
     return Planned(Steps(tuple(launches), tensors), *records_for(writes=False), flags, lines)
 
 
+def _decide_steps(problem: Problem, common: dict[str, Value], lines: Size, line_steps: Size) -> Launch:
+    """Most of its programs find nothing to do, so many must fit a multiprocessor at once."""
+    wanted = ceil_div(_PROGRAMS_PER_MULTIPROCESSOR * problem.device.multiprocessors, lines)
+    sharers = Min(kernel.MOST_SHARERS.value, line_steps, wanted)
+    tree = common | {"sharers": Scalar(sharers)}
+    limit = {"maxnreg": 64} if problem.device.vendor is Vendor.NVIDIA else {}
+    return planner_launch(problem, "plan_masks", kernel.decide_steps, tree, lines * sharers, num_warps=8, **limit)
+
+
 def planner_launch(
-    problem: Problem, name: str, body: Value, tree: dict[str, Value], programs: Size, warps: int
+    problem: Problem, name: str, body: Value, tree: dict[str, Value], programs: Size, **options: Value
 ) -> Launch:
     overlapped = can_overlap(problem.device)
-    options: dict[str, Value] = {"num_warps": warps, "num_stages": 1, "debug": True}
-    options |= {"launch_pdl": True} if overlapped else {}
+    options |= {"num_stages": 1, "debug": True} | ({"launch_pdl": True} if overlapped else {})
     return triton_launch(name, body, tree | {"overlapped": overlapped}, (programs,), shared=True, **options)
 
 

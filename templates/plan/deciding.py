@@ -29,9 +29,7 @@ def _evaluate(plan: Plan, rule: Rule, own: LineId, place: tl.tensor, step: tl.te
     found = tl.reduce_or(tl.reduce_or(by_word, 1), 0)
     is_masked = found == _KEPT + _DROPPED
     stored = (offsets < rule.held.tile) & is_masked & (place < plan.capacity)
-    # Hiding the alignment gives a thread one word of several rows, which share what the mask loads by column.
-    first = words_at(plan, rule, own.plan_line, place) + (step >> 31)
-    tl.store(first + offsets * WORDS_PER_ROW + word, words, stored)
+    tl.store(words_at(plan, rule, own.plan_line, place) + offsets * WORDS_PER_ROW + word, words, stored)
     entry = tl.where(is_masked, step, tl.where(found == _KEPT, ~step, _EMPTY))
     tl.store(step_at(plan, own.plan_line, 1, 0) + place, entry)
     return ~is_masked

@@ -59,7 +59,7 @@ def _classify(rule: Rule, bounds: BoundMod, own: LineId, step: tl.tensor, presen
 
 @triton.jit
 def _weight(rule: Rule, lists: tl.tuple, b: tl.tensor, h: tl.tensor, line: tl.tensor, present: tl.tensor) -> tl.tensor:
-    """The binary exponent of the steps. Coarse, so that like lines stay beside their neighbours, and share their loads."""
+    """The binary exponent of the steps. Coarse, so that neighbours stay together, and share their loads."""
     block = line * rule.held.tile // rule.held.block
     count = tl.load(list_row(lists[0].counts, b, h, block), present, 0)
     if len(lists) == 2:

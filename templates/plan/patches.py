@@ -1,38 +1,27 @@
 """Tiles as patches of a grid, for masks that split positions into rows and columns with `//` and `%`.
 
-A neighbourhood on a wide grid keeps a sliver of each row that it meets, and fills most of a few patches. Numbering the
-positions patch by patch gives an ordinary problem, which is planned as any other. Only addresses need the grid.
+A neighbourhood on a wide grid keeps a sliver of each row that it meets, and fills most of a few patches.
 """
 
 from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import sympy
-import torch
 import triton
 import triton.language as tl
 
-from flexind.templates.entry import View, view
-from flexind.templates.launch import Pointer, Scalar
-from flexind.templates.lists import list_row, lists_of, spread, under_states
-from flexind.templates.mods.build import Term, argument, clamp, load, substitute
-from flexind.templates.mods.program import INDICES, Mod, Node, in_order
-from flexind.templates.mods.ranges import Domain, simplify, simplify_nodes
-from flexind.templates.overlap import follow_previous_kernel
-from flexind.templates.plan import Tiling, planner_launch, varies
+from flexind.templates.mods.build import Term, argument
+from flexind.templates.mods.program import Mod, in_order
+from flexind.templates.plan import Tiling
 from flexind.templates.plan.estimate import Outline
 from flexind.templates.problem import Problem
-from flexind.templates.steps import Steps
-from flexind.templates.tensor import Tensor, ceil_div
 
 _COLUMNS = (8, 16, 32)
 _WORTHWHILE = 0.75
 """Of the tiles that rows would take. Every patch is masked, and planning takes another launch."""
-_AT_ONCE = tl.constexpr(512)
 
 
 class Patches(NamedTuple):
@@ -118,97 +107,3 @@ def _options(problem: Problem, tiling: Tiling, height: int, width: int) -> Itera
             held = cut(height, width, held_rows, held_columns)
             steps = -(-(held_rows + above + below) // rows) * -(-(held_columns + before + after) // columns)
             yield steps * held.length / by_rows, held, cut(height, width, rows, columns, above % rows, before % columns)
-
-
-@dataclass(frozen=True)
-class Order:
-    """The order in which kernels go through queries and keys."""
-
-    problem: Problem
-    """Its lengths and mods are in that order. Its tensors only carry those lengths."""
-    steps: Steps
-    renumbering: dict[Node, Node]
-
-    def mod(self, mod: Mod | None) -> Mod | None:
-        if mod is None or not self.renumbering:
-            return mod
-        renumbered = mod.with_roots(substitute(mod.roots, self.renumbering))
-        return simplify(renumbered, Domain.of(self.problem))
-
-
-def order(problem: Problem, queries: Patches | None, keys: Patches | None, *, holds_keys: bool) -> Order:
-    if queries is None or keys is None:
-        return Order(problem, Steps(), {})
-    mask, steps = _with_lists_in_mask(problem, holds_keys)
-    assert mask is not None
-    renumbering: dict[Node, Node] = {}
-    insides = []
-    for name, patches in (("q", queries), ("kv", keys)):
-        index = argument(name)
-        y, x, inside = cell.fn(patches, index)
-        y, x = clamp(y, 0, patches.height - 1), clamp(x, 0, patches.width - 1)
-        # Naming the row and the column outright lets the mask's bounds see each of them.
-        parts = simplify_nodes([(index // patches.width).node, (index % patches.width).node], Domain.of(problem))
-        renumbering |= dict(zip((*parts, index.node), (y.node, x.node, (y * patches.width + x).node), strict=True))
-        insides.append(inside)
-
-    def lengthened(tensor: Tensor, patches: Patches) -> Tensor:
-        return replace(tensor, sizes=(*tensor.sizes[:2], patches.length, tensor.sizes[3]))
-
-    tensors = {"query": lengthened(problem.query, queries), "key": lengthened(problem.key, keys)}
-    ordered = Order(replace(problem, sparsity=None, **tensors), steps, renumbering)
-    mask = ordered.mod(mask)
-    assert mask is not None
-    mask = simplify(
-        replace(mask, result=(Term(mask.result) & insides[0] & insides[1]).node), Domain.of(ordered.problem)
-    )
-    return replace(ordered, problem=replace(ordered.problem, mask_mod=mask, score_mod=ordered.mod(problem.score_mod)))
-
-
-def _with_lists_in_mask(problem: Problem, holds_keys: bool) -> tuple[Mod | None, Steps]:
-    """A patch crosses blocks, so each score looks up its own. Full blocks void the mask's bounds, if there are any."""
-    sparsity = problem.sparsity
-    if sparsity is None:
-        return problem.mask_mod, Steps()
-    by_batch, by_head = (varies(problem, index, holds_keys=holds_keys) for index in "bh")
-    sets = (problem.batch if by_batch else 1, problem.heads if by_head else 1)
-    b, h, q, kv = map(argument, INDICES)
-    sides = [(q // sparsity.q_block, ceil_div(problem.q_len, sparsity.q_block))]
-    sides.insert(not holds_keys, (kv // sparsity.kv_block, ceil_div(problem.kv_len, sparsity.kv_block)))
-    (line, lines), (block, blocks) = sides
-    states = Tensor.contiguous("block_states", torch.int8, (*sets, lines, blocks))
-    any_full = Tensor.contiguous("any_full_block", torch.int32, sets)
-    tree = {
-        "lists": lists_of(problem, by_query=not holds_keys),
-        "states": view(states, problem.sizes, writes=True),
-        "any_full": Pointer(any_full, writes=True),
-        **{"heads": Scalar(sets[1]), "lines": Scalar(lines), "blocks": Scalar(blocks)},
-    }
-    launch = planner_launch(problem, "plan_blocks", tabulate_blocks, tree, sets[0] * sets[1] * lines, 4)
-    b, h = b * int(by_batch), h * int(by_head)
-    mask = under_states(problem.mask_mod, load(states, (b, h, line, block)), load(any_full, (b, h)) > 0)
-    return mask, Steps((launch,), (states, any_full))
-
-
-@triton.jit
-def tabulate_blocks(
-    lists: tl.tuple,
-    states: View,
-    any_full: tl.tensor,
-    heads: tl.tensor,
-    lines: tl.tensor,
-    blocks: tl.tensor,
-    overlapped: tl.constexpr,
-) -> None:
-    follow_previous_kernel(overlapped)
-    plan_set, line = tl.program_id(0) // lines, tl.program_id(0) % lines
-    b, h = plan_set // heads, plan_set % heads
-    bad = spread(lists, b, h, line, list_row(states, b, h, line), blocks)
-    assert ~bad, "flexind: a block index or count of the BlockMask is out of range"
-    if line == 0:
-        found = 0
-        if len(lists) == 2:
-            for start in range(0, lines, _AT_ONCE):
-                others = start + tl.arange(0, _AT_ONCE)
-                found |= tl.max((tl.load(list_row(lists[1].counts, b, h, others), others < lines, 0) > 0).to(tl.int32))
-        tl.store(any_full + plan_set, found)

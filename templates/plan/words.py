@@ -11,6 +11,7 @@ import triton.language as tl
 
 from flexind.templates.entry import Value
 from flexind.templates.lists import FULL, PARTIAL
+from flexind.templates.mods.triton_library import clamped_run
 
 WORDS_PER_ROW = tl.constexpr(4)
 
@@ -51,24 +52,42 @@ def column_of(bit: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _with_bit(
-    words: tl.tensor,
-    faults: tl.tensor,
-    rule: Rule,
-    b: tl.tensor,
-    h: tl.tensor,
-    rows: tl.tensor,
-    columns: tl.tensor,
-    bit: tl.tensor,
-) -> tl.tuple:
-    columns += column_of(bit)
-    if rule.stepped.ragged:
-        columns = tl.minimum(columns, rule.stepped.length - 1)
+def _mask(rule: Rule, b: tl.tensor, h: tl.tensor, rows: tl.tensor, columns: tl.tensor) -> tl.tuple:
     if rule.holds_keys:
-        keep, fault = rule.mask.function(b, h, columns, rows, rule.mask.captures)
-    else:
-        keep, fault = rule.mask.function(b, h, rows, columns, rule.mask.captures)
-    return words | tl.where(keep, 1 << bit, 0).to(tl.int32), faults | fault
+        rows, columns = columns, rows
+    return rule.mask.function(b, h, rows, columns, rule.mask.captures)
+
+
+@triton.jit
+def _by_columns(rule: Rule, b: tl.tensor, h: tl.tensor, rows: tl.tensor, first: tl.tensor) -> tl.tuple:
+    """Neighbouring threads take neighbouring columns, as a mask that is loaded score by score needs."""
+    offsets = tl.arange(0, 8)
+    found = tl.zeros([rows.shape[0], 8], tl.int32)
+    faults = found != 0
+    for start in range(0, rule.stepped.tile, 8):
+        columns = first + start + offsets
+        if rule.stepped.ragged:
+            columns = clamped_run(columns, rule.stepped.length - 1)
+        keep, fault = _mask(rule, b, h, rows, columns[None, :])
+        found |= tl.where(keep, (1 << (start // 4 + offsets % 2))[None, :], 0)
+        faults |= fault
+    return tl.reduce_or(found.reshape([rows.shape[0], WORDS_PER_ROW, 2]), 2), faults
+
+
+@triton.jit
+def _by_bits(rule: Rule, b: tl.tensor, h: tl.tensor, rows: tl.tensor, columns: tl.tensor) -> tl.tensor:
+    """Each thread finds its own words, in the least code and registers."""
+    words, bit = (rows + columns) * 0, rule.stepped.tile // WORDS_PER_ROW - 1
+    # Neither LLVM nor ptxas unrolls a loop that it cannot count, and only LLVM can count shifts.
+    remaining = tl.minimum(rule.stepped.length, 1) << bit
+    while remaining != 0:
+        column = columns + column_of(bit)
+        if rule.stepped.ragged:
+            column = tl.minimum(column, rule.stepped.length - 1)
+        words |= tl.where(_mask(rule, b, h, rows, column)[0], 1 << bit, 0).to(tl.int32)
+        bit -= 1
+        remaining = tl.inline_asm_elementwise("shr.u32 $0, $1, 1;", "=r,r", [remaining], tl.int32, True, 1)
+    return words
 
 
 @triton.jit
@@ -81,29 +100,22 @@ def evaluate(
     step: tl.tensor,
     rows: tl.tensor,
     word: tl.tensor,
-    unrolled: tl.constexpr,
+    plans: tl.constexpr,
 ) -> tl.tuple:
-    """The words of a tile, and where the mask_mod met a bad index. `rows` is a column and `word` a row of a grid.
+    """The words of a tile, and for the planner the mask_mod's faults. `rows` is a column and `word` a row of a grid.
 
     Columns past the end are masked, as are keys past the end. Queries past the end repeat the last one.
     """
-    bits: tl.constexpr = rule.stepped.tile // WORDS_PER_ROW
     columns = step * rule.stepped.tile + 2 * word
     inside = tl.minimum(rows, rule.held.length - 1)
     words = (rows + word) * 0
     faults = words != 0
     if rule.mask is None:
         words -= 1
-    elif unrolled:
-        for bit in range(bits):
-            words, faults = _with_bit(words, faults, rule, b, h, inside, columns, bit)
+    elif plans:
+        words, faults = _by_columns(rule, b, h, inside, step * rule.stepped.tile)
     else:
-        # Neither LLVM nor ptxas unrolls a loop that it cannot count, and only LLVM can count shifts.
-        bit, remaining = bits - 1, tl.minimum(rule.stepped.length, 1) << (bits - 1)
-        while remaining != 0:
-            words, faults = _with_bit(words, faults, rule, b, h, inside, columns, bit)
-            bit -= 1
-            remaining = tl.inline_asm_elementwise("shr.u32 $0, $1, 1;", "=r,r", [remaining], tl.int32, True, 1)
+        words = _by_bits(rule, b, h, inside, columns)
     if rule.states is not None:
         span = 0 if rule.spans == 1 else inside // rule.held.block - line * rule.held.tile // rule.held.block
         state = tl.load(states_of(rule, plan_line, span) + step * rule.stepped.tile // rule.stepped.block)

@@ -11,15 +11,15 @@ import triton
 import triton.language as tl
 
 from flexind.templates.entry import Value, triton_launch
-from flexind.templates.launch import Pointer, Scalar
+from flexind.templates.launch import Launch, Pointer, Scalar
 from flexind.templates.steps import Steps
 from flexind.templates.tensor import Size, Tensor, ceil_div
 
 BAD_BLOCK = tl.constexpr(1)
 BAD_INDEX = tl.constexpr(2)
 
-# Triton drops assertions unless it debugs, and then checks all integer arithmetic unless told not to.
-_ASSERTING: dict[str, Any] = {"debug": True, "sanitize_overflow": False}
+# Triton drops assertions unless it debugs.
+_ASSERTING: dict[str, Any] = {"debug": True}
 
 _AT_ONCE = 1024
 
@@ -32,8 +32,9 @@ class Errors(NamedTuple):
 
 @triton.jit
 def _raise(status: tl.tensor) -> None:
-    assert status & BAD_BLOCK == 0, "flexind: a block index or count of the BlockMask is out of range"
-    assert status & BAD_INDEX == 0, "flexind: a mod indexes a captured tensor out of bounds"
+    bad_block, bad_index = status & BAD_BLOCK, status & BAD_INDEX
+    assert bad_block == 0, "flexind: a block index or count of the BlockMask is out of range"
+    assert bad_index == 0, "flexind: a mod indexes a captured tensor out of bounds, or divides an integer by zero"
 
 
 @triton.jit
@@ -61,7 +62,10 @@ def checked_launch(
     statuses = Tensor.contiguous(f"{name}_statuses", torch.int32, (programs,))
     errors = Errors(True, Pointer(statuses, writes=True))
     launch = triton_launch(name, body, tree | {"errors": errors}, (programs,), **options)
-    tree = {"statuses": Pointer(statuses), "programs": Scalar(programs), "at_once": _AT_ONCE}
-    return Steps(
-        (launch, triton_launch("check", check, tree, (ceil_div(programs, _AT_ONCE),), **_ASSERTING)), (statuses,)
-    )
+    return Steps((launch, checking(statuses)), (statuses,))
+
+
+def checking(statuses: Tensor) -> Launch:
+    """The launch that asserts on statuses which an earlier one stored."""
+    tree = {"statuses": Pointer(statuses), "programs": Scalar(statuses.numel), "at_once": _AT_ONCE}
+    return triton_launch("check", check, tree, (ceil_div(statuses.numel, _AT_ONCE),), **_ASSERTING)
