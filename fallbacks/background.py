@@ -11,13 +11,14 @@ import os
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from torch._inductor.async_compile import get_compile_threads
 from torch._inductor.codecache import torch_key
 from torch._inductor.runtime.triton_compat import HAS_TRITON, triton_key
 
-from flexind.fallbacks import jit
+from flexind.fallbacks import elf, jit
 from flexind.fallbacks.signature import Signature
 
 _running: set[Future[Compiled]] = set()
@@ -31,7 +32,12 @@ class Compiled(NamedTuple):
 
 
 def _compile(signature: Signature, arch: int, after_front_end: Callable[[], None]) -> Compiled:
-    kernel = jit.compile_for(signature, jit.Target("cuda", arch, 32), after_front_end)
+    target = jit.Target("cuda", arch, 32)
+    kernel = jit.compile_for(signature, target, after_front_end)
+    if not elf.is_whole(kernel.asm["cubin"]):
+        for path in kernel.metadata_group.values():
+            Path(path).unlink(missing_ok=True)
+        kernel = jit.compile_for(signature, target, after_front_end)
     return Compiled(kernel.metadata, kernel.asm["cubin"])
 
 

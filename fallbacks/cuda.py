@@ -18,7 +18,7 @@ from typing import Any
 import torch
 from torch._inductor import codecache
 
-from flexind.fallbacks import background
+from flexind.fallbacks import background, elf
 from flexind.fallbacks.signature import Signature, Slot
 from flexind.templates.problem import Unsupported
 
@@ -86,7 +86,7 @@ def _binder() -> Callable[[tuple[Any, ...]], Callable[..., None]]:
     text = f"#include <Python.h>\n{LAUNCHER.read_text()}{_BINDING.read_text()}"
     source = Path(codecache.write(text, "c", extra=sysconfig.get_config_var("SOABI"))[1])
     library = source.with_suffix(".so")
-    if not library.exists():
+    if not (library.exists() and elf.is_whole(library.read_bytes())):
         includes = f"-I{sysconfig.get_path('include')}", f"-I{sysconfig.get_config_var('INCLUDEPY')}"
         with tempfile.TemporaryDirectory(dir=source.parent) as folder:
             built = Path(folder, library.name)

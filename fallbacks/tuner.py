@@ -38,8 +38,8 @@ class Tuner:
                 return
             record = self._record(device, symbols)
             remembers = config.autotune_local_cache and not config.force_disable_caches
-            if remembers and record.exists():
-                choice = int(record.read_text())
+            if remembers and (remembered := self._read(record)) is not None:
+                choice = remembered
             elif device.type == "cuda" and torch.cuda.is_current_stream_capturing():
                 choice = 0  # Nothing can be timed during a capture.
             else:
@@ -53,6 +53,11 @@ class Tuner:
         card = "" if device.type == "cpu" else torch.get_device_module(device).get_device_name(device)
         key = repr((self._recipes, sorted(symbols.items()), card, torch.__version__))
         return Path(cache_dir(), "flexind", codecache.code_hash(key))
+
+    def _read(self, record: Path) -> int | None:
+        """None for a record that is missing or damaged."""
+        choices = {str(choice).encode(): choice for choice in range(len(self._recipes))}
+        return choices.get(record.read_bytes()) if record.exists() else None
 
     def _fastest(self, tensors: Mapping[str, torch.Tensor], symbols: Mapping[str, float], device: torch.device) -> int:
         count = len(self._recipes)

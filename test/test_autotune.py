@@ -49,7 +49,7 @@ def check(compiled, length):
 
 
 @flexind.config.patch(strict=True, template="portable")
-def test_the_fastest_recipe_runs_and_is_remembered(timed, capsys):
+def test_the_fastest_recipe_runs_and_is_remembered(timed, capsys, tmp_path):
     compiled = torch.compile(attend, backend="flexind", mode="max-autotune-no-cudagraphs", dynamic=True)
     check(compiled, 20)
     choices = re.findall(r"flexind autotune: chose (\d+)/(\d+)", capsys.readouterr().err)
@@ -58,10 +58,13 @@ def test_the_fastest_recipe_runs_and_is_remembered(timed, capsys):
 
     timed.clear()
     check(compiled, 30)
-    torch.compiler.reset()
-    torch._inductor.codecache.PyCodeCache.cache_clear()
-    check(torch.compile(attend, backend="flexind", mode="max-autotune-no-cudagraphs", dynamic=True), 20)
-    assert not timed
+    for damaged in (False, True):
+        if damaged:
+            next(tmp_path.glob("flexind/*")).write_text("")
+        torch.compiler.reset()
+        torch._inductor.codecache.PyCodeCache.cache_clear()
+        check(torch.compile(attend, backend="flexind", mode="max-autotune-no-cudagraphs", dynamic=True), 20)
+        assert bool(timed) == damaged
 
 
 def test_repeatable_results_are_not_tuned(timed):

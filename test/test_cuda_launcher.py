@@ -1,16 +1,18 @@
 """Our C launcher against Triton's own, on a driver that only takes notes."""
 
 import ctypes
+import os
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from pathlib import Path
 from unittest import mock
 
 import pytest
 import torch
 
 from flexind import fallbacks
-from flexind.fallbacks import cpp_wrapper, cuda
+from flexind.fallbacks import background, cpp_wrapper, cuda, elf
 from flexind.fallbacks.signature import Signature, arguments
 from flexind.templates.device import Device, Vendor
 from flexind.templates.launch import Descriptor, Kernel, Launch, Pointer, Scalar
@@ -158,6 +160,21 @@ def check_launcher():
         run(device=2)
 
 
+def check_damaged_cache():
+    cache, signature = Path(os.environ["TORCHINDUCTOR_CACHE_DIR"]), Signature.of(probe()[0])
+    whole = cuda.binary(signature, 90)
+    (library,) = (source.with_suffix(".so") for source in cache.glob("*/*.c"))
+    for path in (library, *cache.rglob("flexind_probe.cubin")):
+        half = path.read_bytes()[: path.stat().st_size // 2]
+        path.unlink()  # This process has the library mapped.
+        path.write_bytes(half)
+    background.start.cache_clear()
+    cuda._binder.cache_clear()
+    assert cuda._binder() and elf.is_whole(library.read_bytes()) and not elf.is_whole(half)
+    assert cuda.binary(signature, 90) == whole
+
+
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the real driver takes the mock's place")
-def test_launcher_asks_the_driver_what_triton_does(run_python):
-    run_python("from test_cuda_launcher import check_launcher; check_launcher()")
+def test_launcher_asks_the_driver_what_triton_does(run_python, tmp_path):
+    script = "import test_cuda_launcher as tests; tests.check_launcher(); tests.check_damaged_cache()"
+    run_python(script, TORCHINDUCTOR_CACHE_DIR=str(tmp_path), TRITON_CACHE_DIR=str(tmp_path / "triton"))
