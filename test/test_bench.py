@@ -48,6 +48,7 @@ def test_a_shape_is_read_as_people_type_it():
         (["--contenders", "stock:strict=1"], "only flexind takes options"),
         (["--json", "missing/folder/out.json"], "cannot write"),
         (["--jobs", "0"], "--jobs must be at least 1"),
+        (["--mode", "model", "--kernels"], "takes neither"),
         (["--layers", "2"], "needs --mode model"),
         (["--mode", "model", "--shape", "1,2,128,15"], "an even head dim"),
         (["--device", "cuda:99"], "no device cuda:99"),

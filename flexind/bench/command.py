@@ -84,6 +84,8 @@ def run(arguments: argparse.Namespace, parser: argparse.ArgumentParser) -> int:
 def _rows(arguments: argparse.Namespace) -> list[Row]:
     if arguments.layers is not None and (arguments.layers < 1 or arguments.mode != "model"):
         raise ValueError("--layers must be at least 1, and needs --mode model")
+    if arguments.mode == "model" and (arguments.forward_only or arguments.kernels):
+        raise ValueError("--mode model takes neither --forward-only nor --kernels")
     by_name = {row.name: row for row in _standard_rows(arguments)}
     patterns = [pattern for text in arguments.rows for pattern in text.split(",") if pattern]
     chosen: dict[str, Row] = {}

@@ -89,7 +89,8 @@ class FirstCallRow:
 
 
 def _first_calls_ms(row: AttentionRow, contender: Contender) -> float:
-    return 1000 * (loading_seconds(contender) + sum(trial.first_call_s for trial in row.trials(contender)))
+    """Nothing is checked between the two calls: kernels that compile in the background would gain that time."""
+    return 1000 * (loading_seconds(contender) + sum(seconds for _, _, seconds in row.first_calls(contender)))
 
 
 def _differences(actual: BlockMask, expected: BlockMask) -> int:

@@ -78,6 +78,10 @@ class AttentionRow:
         return Reference(self.task.call, Sample.corners(self.task.call))
 
     def trials(self, contender: Contender) -> Iterator[Trial]:
+        for run, results, seconds in self.first_calls(contender):
+            yield Trial(run, self.reference.verdicts(results), seconds)
+
+    def first_calls(self, contender: Contender) -> Iterator[tuple[timing.Run, Results, float]]:
         call, attention = self.task.call, contender.attention(self.task)
         trains = attention.trains and BACKWARD in self.phases
         inputs = [tensor if trains else tensor.detach() for tensor in (call.query, call.key, call.value)]
@@ -87,13 +91,12 @@ class AttentionRow:
                 return attention.function(*inputs)
 
         out, seconds = first_call(forward, self.device)
-        yield Trial(forward, self.reference.verdicts(Results(out)), seconds)
+        yield forward, Results(out), seconds
         if trains:
             leaves = [*inputs, *call.captures]
             backward = functools.partial(torch.autograd.grad, out, leaves, call.grad_out, retain_graph=True)
             (query, key, value, *captures), seconds = first_call(backward, self.device)
-            results = Results(grad_query=query, grad_key=key, grad_value=value, grad_captures=captures)
-            yield Trial(backward, self.reference.verdicts(results), seconds)
+            yield backward, Results(grad_query=query, grad_key=key, grad_value=value, grad_captures=captures), seconds
 
     def times(self, runs: Sequence[timing.Run]) -> list[float]:
         return timing.run_times(runs, self.device)
