@@ -49,7 +49,7 @@ def compile_ahead(launches: Sequence[Launch], device: torch.device, expected: Se
     """NVIDIA's kernels start compiling on other threads, with those that a later graph is `expected` to launch."""
     if (arch := nvidia_arch(device)) is None:
         return
-    jobs = [(launch, background.start) for launch in launches]
+    jobs: list[tuple[Launch, Callable[[Signature, int], object]]] = [(launch, background.start) for launch in launches]
     jobs += [(launch, background.start_if_spare) for launch in expected]
     # Gluon's are the large ones, which would end last.
     for launch, begin in sorted(jobs, key=lambda job: job[0].kernel.language != "gluon"):

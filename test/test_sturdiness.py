@@ -59,7 +59,7 @@ def test_a_cache_survives_a_kill_two_writers_and_damage(tmp_path):
     assert graphs and binaries
     for entries in (graphs, binaries):
         for path in entries:
-            path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
+            path.write_bytes(path.read_bytes()[: path.stat().st_size // 8])
         finish(start(tmp_path))
 
 
