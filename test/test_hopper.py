@@ -138,12 +138,13 @@ def test_three_consumers_and_a_shared_group():
 @pytest.mark.parametrize("dims", [(64, 64), (40, 16)], ids=str)
 def test_short_lines(dims):
     def narrow(b, h, q, kv):
-        """Lines of the second batch entry outgrow a round, which the estimate does not see."""
-        return (kv <= q - 70 * b) & (q - kv < 100 + 400 * b)
+        """The first line is empty, and a few outgrow a round where the estimate does not look."""
+        return (kv <= q - 70) & ((q - kv < 180) | (abs(q - 700) < 60))
 
     for q_len, kv_len, mask_mod in ((1001, 900, narrow), (333, 130, None), (65, 1, None)):
         call = raw_call(q_len, kv_len, mask_mod, dims=dims, heads=(6, 2), by_head=False)
         assert isinstance(hopper.forward(call.forward()).config, ShortConfig)
+        run_both(call)
         run_both(call, short_config(call.problem)._replace(heads_per_job=3, query_stages=2))
 
 

@@ -12,17 +12,13 @@ from flexind.templates.hopper.queue import Queue
 from flexind.templates.launch import Descriptor, Launch, Pointer, Scalar
 from flexind.templates.mods.program import in_order
 from flexind.templates.plan import Planned
-from flexind.templates.plan.estimate import loads_by_score
 from flexind.templates.plan.patches import Patches
-from flexind.templates.portable.listing import with_lists
 from flexind.templates.problem import Problem, Unsupported
-from flexind.templates.steps import Steps
 from flexind.templates.tensor import Size, Tensor, divides
 
 _L2_SHARE = 0.4
 """Each half of the cache keeps its own copy of what its multiprocessors read."""
 _MOST_LOADS = 16
-LARGE_MASK = 2048**2
 
 
 def check_dtypes(problem: Problem) -> None:
@@ -35,14 +31,6 @@ def check_score_mod(problem: Problem) -> None:
     loads = sum(node.op == "load" for node in in_order(problem.score_mod.roots if problem.score_mod else ()))
     if loads > _MOST_LOADS:
         raise Unsupported(f"its registers have no room for a score_mod that makes {loads} loads")
-
-
-def with_dense_mask_listed(problem: Problem, *, transposed: bool) -> tuple[Problem, Steps]:
-    """The planner reads a mask in the order of its bits. Finding a large one's blocks first is faster."""
-    scores = problem.sizes.hint(problem.q_len) * problem.sizes.hint(problem.kv_len)
-    if loads_by_score(problem) and scores >= LARGE_MASK:
-        return with_lists(problem, transposed=transposed)
-    return problem, Steps()
 
 
 def descriptors(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import sympy
 import torch
@@ -23,7 +23,9 @@ from flexind.templates.problem import Backward, Problem, Unsupported
 from flexind.templates.steps import Steps
 from flexind.templates.tensor import Size, Tensor, ceil_div
 
-MOST_DIRECT_SHARES = 16
+_MOST_DIRECT_SHARES = 12
+"""Up to here, dQ is as accurate as eager PyTorch's in the same dtype."""
+_MANY_STEPS, _STEPS_AT_ONCE = 4096, 4
 _WIDE_COLUMNS = rows.WIDE_COLUMNS.value
 
 
@@ -46,8 +48,6 @@ def backward(call: Backward, config: BackwardConfig | None = None) -> Recipe:
     config = config or backward_config(problem, scatters)
     if config.keys == ROWS and scatters:
         raise Unsupported("at these head dims or block sizes it has no gradients for captured tensors")
-    problem, listing = arguments.with_dense_mask_listed(problem, transposed=True)
-    call = replace(call, problem=problem)
     order = order_of(problem, config.query_patches, config.key_patches, holds_keys=True)
     planned = plan(order.problem, Tiling(config.keys, config.queries, holds_keys=True))
     sharers = problem.group // config.heads_per_job
@@ -63,7 +63,7 @@ def backward(call: Backward, config: BackwardConfig | None = None) -> Recipe:
         launches.append(_round(call, config, scratch))
     if sharers > 1:
         launches.append(_sum_groups(call, scratch, sharers))
-    before = listing + order.steps + planned.steps + Steps(mods.before, mods.scratch) + recomputing
+    before = order.steps + planned.steps + Steps(mods.before, mods.scratch) + recomputing
     return (before + Steps(tuple(launches), scratch if sharers > 1 else scratch[:3])).recipe("hopper", config)
 
 
@@ -73,15 +73,15 @@ def has_scatters(call: Backward) -> bool:
 
 def _most_direct(config: BackwardConfig) -> int:
     """How many shares of a query's gradient may be added in the result itself. TMA cannot store a shifted patch."""
-    return -1 if config.keys == ROWS or config.query_patches else MOST_DIRECT_SHARES
+    return -1 if config.keys == ROWS or config.query_patches else _MOST_DIRECT_SHARES
 
 
 def _all_direct(problem: Problem, config: BackwardConfig) -> bool:
     return problem.sizes.known(sympy.Le(problem.kv_len, _most_direct(config) * config.keys))
 
 
-def _length(tensor: Tensor, order: Patches | None) -> Size:
-    return order.length if order else tensor.sizes[2]
+def _length(tensor: Tensor, cut: Patches | None) -> Size:
+    return cut.length if cut else tensor.sizes[2]
 
 
 def _scratch(call: Backward, config: BackwardConfig, sharers: int) -> _Scratch:
@@ -166,14 +166,15 @@ def _matrix(problem: Problem, tensor: Tensor, *, writes: bool = False) -> rows.M
     return rows.Matrix(view(tensor, problem.sizes, writes=writes), dim, 1 << (dim - 1).bit_length())
 
 
-def _pass(
-    name: str, body: Any, tensor: Tensor, step: int, tree: dict[str, Value], order: Patches | None = None
-) -> Launch:
-    """A launch with one program for every `step` rows of `tensor`."""
-    (batch, heads), length = tensor.sizes[:2], _length(tensor, order)
-    programs: Size = batch * heads * ceil_div(length, step)
-    steps = rows.Steps(Scalar(heads), Scalar(length), step, order)
-    return triton_launch(name, body, {"steps": steps, **tree}, (programs,), num_warps=8, launch_pdl=True)
+def _steps(tensor: Tensor, step: int, cut: Patches | None = None) -> tuple[rows.Steps, Size]:
+    """The tensor in steps of so many rows, and their count."""
+    (batch, heads), length = tensor.sizes[:2], _length(tensor, cut)
+    count = batch * heads * ceil_div(length, step)
+    return rows.Steps(Scalar(count), Scalar(heads), Scalar(length), step, cut), count
+
+
+def _pass(name: str, body: Value, tree: dict[str, Value], programs: Size) -> Launch:
+    return triton_launch(name, body, tree, (programs,), num_warps=8, launch_pdl=True)
 
 
 def _prepare(call: Backward, config: BackwardConfig, scratch: _Scratch, peaks: Tensor | None) -> Launch:
@@ -183,7 +184,9 @@ def _prepare(call: Backward, config: BackwardConfig, scratch: _Scratch, peaks: T
     # The lists count whole blocks, which may reach past the keys.
     most_direct = 2**31 - 1 if _all_direct(problem, config) else _most_direct(config)
     blocks = (sparsity.q_block, sparsity.kv_block // config.keys) if sparsity else (1, 1)
+    steps, count = _steps(problem.query, config.queries, config.query_patches)
     tree = {
+        "steps": steps,
         "out": _matrix(problem, call.out),
         "grad_out": _matrix(problem, call.grad_out),
         "lse_log2": view(call.lse_log2, problem.sizes),
@@ -194,26 +197,31 @@ def _prepare(call: Backward, config: BackwardConfig, scratch: _Scratch, peaks: T
         "wide": _wide(config, scratch, writes=True),
         "grad_query": _matrix(problem, call.grad_query, writes=True),
     }
-    return _pass("prepare_backward", rows.prepare, problem.query, config.queries, tree, config.query_patches)
+    return _pass("prepare_backward", rows.prepare, tree, count)
 
 
 def _round(call: Backward, config: BackwardConfig, scratch: _Scratch) -> Launch:
+    """With a narrow mask it finds little to do, and then takes as long as its programs take to start."""
+    steps, count = _steps(call.grad_query, config.queries, config.query_patches)
+    at_once = _STEPS_AT_ONCE if call.problem.sparsity and call.problem.sizes.hint(count) >= _MANY_STEPS else 1
     tree = {
+        "steps": steps,
         "wide": _wide(config, scratch, writes=False),
         "grad_query": _matrix(call.problem, call.grad_query, writes=True),
         "scale": float(call.problem.scale),
+        "at_once": at_once,
     }
-    return _pass(
-        "round_query_gradient", rows.round_query_gradient, call.grad_query, config.queries, tree, config.query_patches
-    )
+    return _pass("round_query_gradient", rows.round_query_gradient, tree, ceil_div(count, at_once))
 
 
 def _sum_groups(call: Backward, scratch: _Scratch, sharers: int) -> Launch:
+    steps, count = _steps(call.grad_key, 32)
     tree = {
+        "steps": steps,
         "key_shares": _matrix(call.problem, scratch.grad_key),
         "grad_key": _matrix(call.problem, call.grad_key, writes=True),
         "value_shares": _matrix(call.problem, scratch.grad_value),
         "grad_value": _matrix(call.problem, call.grad_value, writes=True),
         "count": Scalar(sharers),
     }
-    return _pass("sum_groups", rows.sum_groups, call.grad_key, 32, tree)
+    return _pass("sum_groups", rows.sum_groups, tree, count)

@@ -122,6 +122,8 @@ def short_config(problem: Problem) -> ShortConfig | None:
     if (steps := short_span(problem, ROWS, _MOST_SHORT_STEPS)) is None:
         return None
     keys, heads = _step(problem.blocks[1], ROWS, "key"), _heads_per_job(problem, ROWS, holds_keys=False)
+    if heads == 1 and steps == 2:  # That is one step of the persistent kernel.
+        return None
     return ShortConfig(keys, _parts(problem.qk_dim), _parts(problem.v_dim), steps, min(heads, 2), heads)
 
 

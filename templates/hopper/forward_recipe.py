@@ -24,7 +24,6 @@ def forward(call: Forward, config: ForwardConfig | ShortConfig | None = None) ->
     config = config or short_config(problem) or forward_config(problem)
     queries = ROWS if isinstance(config, ShortConfig) else config.consumers * ROWS
     by_query, by_key = (None, None) if isinstance(config, ShortConfig) else (config.query_patches, config.key_patches)
-    problem, listing = arguments.with_dense_mask_listed(problem, transposed=False)
     order = order_of(problem, by_query, by_key, holds_keys=False)
     planned = plan(order.problem, Tiling(queries, config.keys, holds_keys=False))
     mods = mod_steps.for_forward(order.problem, planned)
@@ -47,7 +46,7 @@ def forward(call: Forward, config: ForwardConfig | ShortConfig | None = None) ->
     else:
         main = _persistent(problem, config, planned, tree)
     steps = planned.steps + Steps((*mods.before, main, *mods.after), mods.scratch)
-    return (listing + order.steps + steps).recipe("hopper", config, None if by_query else (queries, config.keys))
+    return (order.steps + steps).recipe("hopper", config, None if by_query else (queries, config.keys))
 
 
 def _persistent(problem: Problem, config: ForwardConfig, planned: Planned, tree: dict[str, Value]) -> Launch:

@@ -21,8 +21,9 @@ LOG2_E = tl.constexpr(problem.LOG2_E)
 
 
 class Steps(NamedTuple):
-    """One program takes `rows` positions of one head. Heads vary fastest, as they do in most models' memory."""
+    """A step is `rows` positions of one head. Heads vary fastest, as they do in most models' memory."""
 
+    count: Value
     heads: Value
     length: Value
     rows: Value
@@ -79,15 +80,13 @@ def _wide_piece(wide: Wide, number: tl.tensor, piece: Piece) -> tl.tensor:
 
 
 @triton.jit
-def _locate(steps: Steps) -> tl.tuple:
+def _locate(steps: Steps, turn: tl.tensor) -> tl.tuple:
     """The batch entry, head, first row, and the step's number in the buffers that have one entry a step.
 
     The last rows come first, so that the first ones are in the L2 cache for the kernel that follows.
     """
-    follow_previous_kernel()
-    program = tl.num_programs(0) - 1 - tl.program_id(0)
-    count = tl.cdiv(steps.length, steps.rows)
-    h, step, b = program % steps.heads, program // steps.heads % count, program // steps.heads // count
+    place, count = tl.maximum(steps.count - 1 - turn, 0), tl.cdiv(steps.length, steps.rows)
+    h, step, b = place % steps.heads, place // steps.heads % count, place // steps.heads // count
     return b, h, step * steps.rows, (b * steps.heads + h) * count + step
 
 
@@ -124,7 +123,8 @@ def prepare(
     grad_query: Matrix,
 ) -> None:
     """Computes the rows' statistics, and zeroes the buffer in which their dQ is added up."""
-    b, h, first, number = _locate(steps)
+    follow_previous_kernel()
+    b, h, first, number = _locate(steps, tl.program_id(0))
     rows, inside = position(steps.patches, first + tl.arange(0, steps.rows), steps.length)
     delta = tl.sum(_load(out, steps, b, h, first) * _load(grad_out, steps, b, h, first), 1)
     lse = tl.load(list_row(lse_log2, b, h, rows), inside, float("-inf"))
@@ -162,9 +162,16 @@ def _round_piece(
 
 
 @triton.jit
-def round_query_gradient(steps: Steps, wide: Wide, grad_query: Matrix, scale: tl.constexpr) -> None:
-    b, h, first, number = _locate(steps)
-    if tl.load(wide.rows + number) != DIRECT:
+def round_query_gradient(
+    steps: Steps, wide: Wide, grad_query: Matrix, scale: tl.constexpr, at_once: tl.constexpr
+) -> None:
+    follow_previous_kernel()
+    turns = tl.program_id(0) * at_once + tl.arange(0, at_once)
+    waiting = (tl.load(wide.rows + _locate(steps, turns)[3]) != DIRECT) & (turns < steps.count)
+    for _ in range(tl.sum(waiting.to(tl.int32))):
+        turn = tl.max(tl.where(waiting, turns, -1))
+        waiting &= turns != turn
+        b, h, first, number = _locate(steps, turn)
         loaded: tl.tuple = ()
         for piece in tl.static_range(len(wide.pieces)):
             loaded += (tl.load(_wide_piece(wide, number, wide.pieces[piece])),)
@@ -174,7 +181,7 @@ def round_query_gradient(steps: Steps, wide: Wide, grad_query: Matrix, scale: tl
 
 @triton.jit
 def _sum_heads(steps: Steps, shares: Matrix, result: Matrix, count: tl.tensor) -> None:
-    b, h, first, _ = _locate(steps)
+    b, h, first, _ = _locate(steps, tl.program_id(0))
     total = tl.zeros([steps.rows, result.padded_dim], tl.float32)
     for member in range(count):
         total += _load(shares, steps, b, h * count + member, first)
@@ -186,5 +193,6 @@ def sum_groups(
     steps: Steps, key_shares: Matrix, grad_key: Matrix, value_shares: Matrix, grad_value: Matrix, count: tl.tensor
 ) -> None:
     """Adds up dK and dV where `count` jobs shared a group of heads."""
+    follow_previous_kernel()
     _sum_heads(steps, key_shares, grad_key, count)
     _sum_heads(steps, value_shares, grad_value, count)

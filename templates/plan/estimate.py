@@ -37,8 +37,8 @@ class Outline:
 
     @property
     def is_fixed(self) -> bool:
-        """Whether it stays the same for other sizes."""
-        return not self._sizes
+        """Whether it stays the same for other sizes, batch entries and heads."""
+        return not self._sizes and not self._roots[0].depends_on & {"b", "h"}
 
     def keeps(self, queries: range, keys: range) -> bool | None:
         """True for all of the rectangle, False for none of it, or None."""
