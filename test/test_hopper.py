@@ -152,7 +152,7 @@ def test_short_lines(dims):
 @pytest.mark.parametrize(("height", "width", "dim"), [(16, 128, 64), (15, 200, 128), (12, 256, 256)])
 def test_patches_of_a_grid(height, width, dim):
     def near(b, h, q, kv):
-        return (abs(q // width - kv // width) <= 3 + b) & (abs(q % width - kv % width) <= 4)
+        return (abs(q // width - kv // width) <= 3) & (abs(q % width - kv % width) <= 4)
 
     call = raw_call(height * width, height * width, near, dims=(dim, dim), heads=(2, 1))
     assert forward_config(call.problem).key_patches and backward_config(call.problem).key_patches

@@ -122,6 +122,7 @@ def test_patches_are_chosen_where_they_save_work():
 
     assert chosen(neighbourhood(192, 4)) == patches.cut(192, 192, 8, 16, up=4, left=4)
     assert chosen(neighbourhood(192, 100)) is None
+    assert chosen(lambda b, h, q, kv: neighbourhood(192, 4)(b, h, q, kv) & (kv < 30000)) is None
     assert chosen(lambda b, h, q, kv: (q // 192).eq(kv // 192)) is None
 
 

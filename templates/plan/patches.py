@@ -70,12 +70,21 @@ def choose(problem: Problem, tiling: Tiling) -> tuple[Patches, Patches] | tuple[
     if not sympy.sympify(problem.q_len).is_number:
         return None, None
     length = int(problem.q_len)
-    widths = (width for width in _divisors_of_keys(problem.mask_mod) if width >= 64 and length % width == 0)
-    options = (option for width in widths for option in _options(problem, tiling, length // width, width))
+    widths = [width for width in _divisors_of_keys(problem.mask_mod) if width >= 64 and length % width == 0]
+    if not (widths and _uses_every_key(outline := Outline(problem), length)):
+        return None, None
+    block = problem.blocks[1] or length
+    options = (option for width in widths for option in _options(outline, tiling, length // width, width, block))
     share, held, stepped = min(options, default=(1, None, None))
     if share > _WORTHWHILE or held is None or stepped is None:
         return None, None
     return (stepped, held) if tiling.holds_keys else (held, stepped)
+
+
+def _uses_every_key(outline: Outline, length: int) -> bool:
+    """A patch also loads keys beside those that it keeps, and padding that no line lists may hold NaN."""
+    ends = (range(1), range(length - 1, length))
+    return outline.is_fixed and all(outline.keeps(end, end) for end in ends)
 
 
 def _divisors_of_keys(mask: Mod) -> set[int]:
@@ -84,9 +93,11 @@ def _divisors_of_keys(mask: Mod) -> set[int]:
     return {number if op == "floordiv" else 2**number for op, number in constants if number is not None}
 
 
-def _options(problem: Problem, tiling: Tiling, height: int, width: int) -> Iterator[tuple[float, Patches, Patches]]:
+def _options(
+    outline: Outline, tiling: Tiling, height: int, width: int, block: int
+) -> Iterator[tuple[float, Patches, Patches]]:
     """Ways to cut the held and stepped sides, each with its work as a share of what rows would take."""
-    outline, y, x = Outline(problem), height // 2, width // 2
+    y, x = height // 2, width // 2
     query = range(y * width + x, y * width + x + 1)
     anywhere, in_row = (
         outline.reach(query, keys) for keys in (range(height * width), range(y * width, (y + 1) * width))
@@ -95,7 +106,7 @@ def _options(problem: Problem, tiling: Tiling, height: int, width: int) -> Itera
         return
     above, below = y - anywhere[0] // width, anywhere[-1] // width - y
     before, after = query[0] - in_row[0], in_row[-1] - query[0]
-    if before + after + 1 >= min(width, problem.blocks[1] or width):  # Blocks may be full.
+    if before + after + 1 >= min(width, block):  # Blocks may be full.
         return
     if tiling.holds_keys:
         above, below, before, after = below, above, after, before
