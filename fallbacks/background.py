@@ -10,18 +10,15 @@ import functools
 import os
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from torch._inductor.async_compile import get_compile_threads
-from torch._inductor.codecache import torch_key
-from torch._inductor.runtime.triton_compat import HAS_TRITON, triton_key
 
 from flexind.fallbacks import elf, jit
 from flexind.fallbacks.signature import Signature
-
-_running: set[Future[Compiled]] = set()
+from flexind.fallbacks.threads import threads
 
 
 class Compiled(NamedTuple):
@@ -41,19 +38,11 @@ def _compile(signature: Signature, arch: int, after_front_end: Callable[[], None
     return Compiled(kernel.metadata, kernel.asm["cubin"])
 
 
-@functools.cache
-def _threads() -> ThreadPoolExecutor:
-    """A worker process would take as long to import torch as a kernel takes to compile."""
-    return ThreadPoolExecutor(get_compile_threads(), thread_name_prefix="flexind_compile")
-
-
 @functools.lru_cache(maxsize=256)
 def start(signature: Signature, arch: int) -> Future[Compiled]:
     jit.function(signature.kernel)  # Imports the kernel's modules here: two threads that import at once can deadlock.
     parsed = threading.Event()
-    compiling = _threads().submit(_compile, signature, arch, parsed.set)
-    _running.add(compiling)
-    compiling.add_done_callback(_running.discard)
+    compiling = threads.submit(_compile, signature, arch, parsed.set)
     compiling.add_done_callback(lambda _: parsed.set())
     parsed.wait()
     return compiling
@@ -61,7 +50,7 @@ def start(signature: Signature, arch: int) -> Future[Compiled]:
 
 def start_if_spare(signature: Signature, arch: int) -> None:
     """For a kernel that may never run. It joins others that are compiling, and leaves a thread free."""
-    if 0 < len(_running) < get_compile_threads() - 1:
+    if 0 < threads.unfinished < get_compile_threads() - 1:
         start(signature, arch)
 
 
@@ -74,19 +63,4 @@ def finish(signature: Signature, arch: int) -> Compiled:
         return start(signature, arch).result()
 
 
-@functools.cache
-def hash_compilers() -> None:
-    """Inductor's cache keys hold a hash of torch's source and one of Triton's, which it would read in turn."""
-    if HAS_TRITON and get_compile_threads() > 1:
-        hashing = _threads().submit(triton_key)
-        torch_key()
-        hashing.result()
-
-
-def _forget_threads() -> None:
-    _threads.cache_clear()
-    start.cache_clear()
-    _running.clear()
-
-
-os.register_at_fork(after_in_child=_forget_threads)
+os.register_at_fork(after_in_child=start.cache_clear)

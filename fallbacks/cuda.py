@@ -81,7 +81,7 @@ def binary(signature: Signature, arch: int) -> Binary:
 
 
 @functools.cache
-def _binder() -> Callable[[tuple[Any, ...]], Callable[..., None]]:
+def binder() -> Callable[[tuple[Any, ...]], Callable[..., None]]:
     """Built with the C compiler and headers that Triton needs too. Inductor's builder would first probe the CPU."""
     text = f"#include <Python.h>\n{LAUNCHER.read_text()}{_BINDING.read_text()}"
     source = Path(codecache.write(text, "c", extra=sysconfig.get_config_var("SOABI"))[1])
@@ -99,12 +99,7 @@ def _binder() -> Callable[[tuple[Any, ...]], Callable[..., None]]:
 def start(signature: Signature, arch: int) -> Callable[[], Callable[..., None]]:
     """Starts compiling. The result waits, and gives a function of the grid, addresses and numbers."""
     background.start(signature, arch)
-
-    def finish() -> Callable[..., None]:
-        bind = _binder()  # It is built while the kernel compiles.
-        return bind(_state(binary(signature, arch), signature))
-
-    return finish
+    return lambda: binder()(_state(binary(signature, arch), signature))
 
 
 def _state(binary: Binary, signature: Signature) -> tuple[Any, ...]:

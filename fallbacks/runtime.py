@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import wait
 from typing import Any
 
 import torch
 from torch._inductor.async_compile import AsyncCompile, get_compile_threads
 from torch._inductor.codecache import LambdaFuture
 from torch._inductor.runtime.hints import DeviceProperties
+from torch._inductor.runtime.triton_compat import HAS_TRITON, triton_key
 
 from flexind.fallbacks import background, cpu, cuda, jit
 from flexind.fallbacks.signature import Signature, Slot
+from flexind.fallbacks.threads import threads
 from flexind.templates.launch import Kernel, Launch
 
-__all__ = ["Kernel", "Signature", "Slot", "compile_ahead", "load", "nvidia_arch", "start", "takes_addresses"]
+# Generated wrappers name these.
+__all__ = ["Kernel", "Signature", "Slot", "load"]
 
 
 def nvidia_arch(device: torch.device) -> int | None:
@@ -54,3 +59,15 @@ def compile_ahead(launches: Sequence[Launch], device: torch.device, expected: Se
     # Gluon's are the large ones, which would end last.
     for launch, begin in sorted(jobs, key=lambda job: job[0].kernel.language != "gluon"):
         begin(Signature.of(launch), arch)
+
+
+@contextlib.contextmanager
+def warming_up(device: torch.device) -> Iterator[None]:
+    """Inductor's first cache key waits while Triton hashes its 400 MB library. The block runs during that time."""
+    jobs = []
+    if HAS_TRITON and get_compile_threads() > 1:
+        jobs.append(threads.submit(triton_key))
+        if nvidia_arch(device) is not None:
+            threads.submit(cuda.binder)
+    yield
+    wait(jobs)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -12,10 +13,12 @@ from torch._dynamo.symbolic_convert import InstructionTranslator
 import flexind.lowerings  # noqa: F401 (it checks the version of torch, before the hooks rely on it)
 from flexind import cpu_refusals, dtensor_calls, fallbacks
 from flexind.lowerings import compat, sdpa_calls
+from flexind.lowerings.device import describe_device
 from flexind.lowerings.graph_pass import HOOKS, AttentionPass
 from flexind.lowerings.mods.source_lines import keep_source_lines
 from flexind.lowerings.options import Options
 from flexind.settings import config
+from flexind.templates.select import import_templates
 
 _PREFIX = "flexind."
 _PASS_SWITCHES = ("use_joint_graph_passes", "use_post_grad_passes")
@@ -62,14 +65,20 @@ class Backend:
         sdpa_calls.rewrite(graph, resolved)
         keep_source_lines(graph)
         with compat.tangents_like_outputs(), compat.few_full_collections():
-            if any(isinstance(value, torch.Tensor) and value.is_cuda for value in example_inputs):
-                fallbacks.hash_compilers()
+            for device in {one.device for one in example_inputs if isinstance(one, torch.Tensor) and one.is_cuda}:
+                _warm_up(device)
             return inductor(graph, example_inputs)
 
     def reset(self) -> None:
         from torch._inductor.cudagraph_trees import reset_cudagraph_trees
 
         reset_cudagraph_trees()
+
+
+@functools.cache
+def _warm_up(device: torch.device) -> None:
+    with fallbacks.warming_up(device):
+        import_templates(describe_device(device))
 
 
 def _setting(patches: Mapping[str, Any], name: str) -> Any:

@@ -53,6 +53,14 @@ def select_block_mask(request: Request, device: Device, template: Template = "au
     return importlib.import_module(f"flexind.templates.block_mask.{'cpu' if in_cpp else 'gpu'}").recipe(request)
 
 
+def import_templates(device: Device) -> None:
+    """Ahead of their first use, which would take a third of a second."""
+    for name in _candidates(device):
+        with contextlib.suppress(Unsupported):
+            _check_runnable(name, device)
+            _module(name)
+
+
 def _candidates(device: Device) -> list[str]:
     """Fastest first."""
     if device.vendor is Vendor.CPU:

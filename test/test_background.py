@@ -1,6 +1,7 @@
 """The order in which NVIDIA's kernels compile, and the guess at a backward's kernels. Nothing here reaches Triton."""
 
 import multiprocessing
+import sys
 import threading
 
 import pytest
@@ -41,10 +42,13 @@ def parsed(monkeypatch, on_an_h100):
 
     monkeypatch.setattr(background, "_compile", compile_by_name)
     monkeypatch.setattr(background.jit, "function", lambda kernel: None)
-    background._forget_threads()
+    monkeypatch.setattr(background, "threads", threads := type(background.threads)())
+    usual_seconds = sys.getswitchinterval()
     yield names
     over.set()
-    background._forget_threads()
+    threads._pool.shutdown()
+    background.start.cache_clear()
+    assert sys.getswitchinterval() == usual_seconds
 
 
 def launch(name, language="triton"):
@@ -65,12 +69,19 @@ def test_expected_kernels_only_join_others_on_spare_threads(parsed, threads, fir
     assert parsed == order
 
 
-@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
-def test_errors_reach_the_caller_and_a_forked_child_gets_threads(parsed):
+def test_errors_reach_the_caller_unless_a_second_attempt_mends_them(parsed):
     with pytest.raises(SyntaxError, match="broken"):
         compiled("broken")
     assert compiled("homeless") == "homeless"
-    child = multiprocessing.get_context("fork").Process(target=compiled, args=("other",), daemon=True)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_gets_threads_of_its_own():
+    def use_a_thread():
+        assert background.threads.submit(int).result() == 0
+
+    use_a_thread()
+    child = multiprocessing.get_context("fork").Process(target=use_a_thread, daemon=True)
     child.start()
     child.join(30)
     assert child.exitcode == 0

@@ -169,8 +169,8 @@ def check_damaged_cache():
         path.unlink()  # This process has the library mapped.
         path.write_bytes(half)
     background.start.cache_clear()
-    cuda._binder.cache_clear()
-    assert cuda._binder() and elf.is_whole(library.read_bytes()) and not elf.is_whole(half)
+    cuda.binder.cache_clear()
+    assert cuda.binder() and elf.is_whole(library.read_bytes()) and not elf.is_whole(half)
     assert cuda.binary(signature, 90) == whole
 
 
