@@ -157,7 +157,7 @@ def step_of(text, device, through_sdpa=True):
 
 
 def agree(results, expected):
-    return all(verdict.passed for verdict in model.verdicts(results, expected, torch.float32))
+    return all(verdict.passed for verdict in model.verdicts(results, expected, tolerance=1e-4))
 
 
 EAGER = SimpleNamespace(compile=lambda function: function)

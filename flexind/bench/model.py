@@ -23,7 +23,8 @@ from flexind.bench.workloads import Workload, parse_workload
 
 _STOCK = Contender(STOCK, STOCK)
 # Attention over thousands of random keys would be a mean, too small to show in the logits.
-_CACHED_KEY_SCALE = 6
+# Much sharper weights would amplify rounding from layer to layer.
+_CACHED_KEY_SCALE = 2
 
 
 def model_workloads(device: torch.device) -> list[Workload]:
@@ -50,6 +51,11 @@ class Step:
     @property
     def suits_stock(self) -> bool:
         return self.through_sdpa or self.workload.decodes or self.device.type != "cpu"
+
+    @property
+    def tolerance(self) -> float:
+        """Relative. Rounding adds up over the layers: in bf16, two of PyTorch's own kernels differ by a third of it."""
+        return (torch.finfo(self.workload.dtype).eps * self.layers) ** 0.5 / 4
 
     def compile(self, contender: Contender) -> timing.Run:
         """The step, which gives the results that are compared."""
@@ -119,7 +125,7 @@ class ModelRow:
         compiled = stock if contender == _STOCK else _start(self.step, contender)
         (results, seconds), (expected, _) = compiled.first.result(), stock.first.result()
         yield Trial(lambda: 1000 * seconds, [], seconds)
-        checks = verdicts(results, expected, self.workload.dtype)
+        checks = verdicts(results, expected, self.step.tolerance)
         yield Trial(lambda: compiled.process.submit(_step_ms, self.device).result(), checks, seconds)
 
     def times(self, runs: Sequence[timing.Run]) -> list[float]:
@@ -131,13 +137,11 @@ def _start(step: Step, contender: Contender) -> _Compiled:
     return _Compiled(process, process.submit(_first_step, step, contender))
 
 
-def verdicts(results: dict[str, Tensor], expected: dict[str, Tensor], dtype: torch.dtype) -> list[Verdict]:
-    """Both have been rounded in every layer, so they need agree in only half of their digits."""
-
+def verdicts(results: dict[str, Tensor], expected: dict[str, Tensor], tolerance: float) -> list[Verdict]:
     def verdict(name: str) -> Verdict:
         actual, stock = results[name].double(), expected[name].double()
         error, size = (tensor.square().mean().sqrt().item() for tensor in (actual - stock, stock))
-        return Verdict(f"{name}, against stock's", "root mean square", error, size * torch.finfo(dtype).eps ** 0.5 / 2)
+        return Verdict(f"{name}, against stock's", "root mean square", error, size * tolerance)
 
     return list(map(verdict, results))
 
