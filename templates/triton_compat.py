@@ -19,17 +19,24 @@ def mend_interpreter() -> None:
     if triton.knobs.runtime.interpret:
         from triton.runtime import interpreter
 
-        (_mend_loop_bounds if VERSION < (3, 7) else _mend_store_masks)(interpreter)
+        (_mend_loop_bounds if VERSION < (3, 7) else _mend_masks)(interpreter)
 
 
-def _mend_store_masks(interpreter: Any) -> None:
-    """Triton 3.9 holds a broadcast comparison as integers, and then refuses those as the mask of a store."""
-    store = interpreter.InterpreterBuilder.create_masked_store
+def _mend_masks(interpreter: Any) -> None:
+    """Triton 3.9 holds a broadcast comparison as integers, and then refuses those as the mask of a load or store."""
+    builder = interpreter.InterpreterBuilder
+    load, store = builder.create_masked_load, builder.create_masked_store
+
+    def bools(mask: Any) -> Any:
+        return interpreter.TensorHandle(mask.data.astype(bool), mask.dtype)
+
+    def load_under_bools(self: Any, pointers: Any, mask: Any, *rest: Any) -> Any:
+        return load(self, pointers, bools(mask), *rest)
 
     def store_under_bools(self: Any, pointers: Any, value: Any, mask: Any, *rest: Any) -> Any:
-        return store(self, pointers, value, interpreter.TensorHandle(mask.data.astype(bool), mask.dtype), *rest)
+        return store(self, pointers, value, bools(mask), *rest)
 
-    interpreter.InterpreterBuilder.create_masked_store = store_under_bools
+    builder.create_masked_load, builder.create_masked_store = load_under_bools, store_under_bools
 
 
 def _mend_loop_bounds(interpreter: Any) -> None:
