@@ -10,15 +10,20 @@ from torch.nn.attention.flex_attention import create_block_mask
 
 from flexind.lowerings.device import describe_device
 from flexind.templates import decode
+from flexind.templates.decode import work
 from flexind.templates.problem import Unsupported
 
 # Few multiprocessors, so that short sequences are split as long ones are on a real device.
-DEVICE = dataclasses.replace(describe_device(torch.device(TRITON.device, 0)), multiprocessors=4)
+DEVICE = dataclasses.replace(describe_device(torch.device(TRITON.device, 0)), multiprocessors=8)
 
 
 def ragged(b, h, q, kv):
     """The first sequence is empty."""
     return kv < 410 * b - 5 + q
+
+
+def skewed(b, h, q, kv):
+    return kv < 20 + b + (b + 4) % 7 // 6 * 100 * b
 
 
 def by_head(b, h, q, kv):
@@ -35,7 +40,12 @@ def step(query, key, value, mod=None, block=128, heads=None, **fields):
 
 @pytest.mark.parametrize(("q_len", "heads", "kv_heads"), [(1, 7, 1), (3, 12, 2), (30, 3, 1), (1, 130, 1)])
 def test_groups_and_queries(q_len, heads, kv_heads):
-    launches, _ = step(*TRITON.qkv(q_len, 600, heads=heads, kv_heads=kv_heads, head_dim=24, dtype=torch.float16))
+    launches, _ = step(*TRITON.qkv(q_len, 700, heads=heads, kv_heads=kv_heads, head_dim=24, dtype=torch.float16))
+    assert launches == ["decode", "decode_merge"]
+
+
+def test_a_chunk_of_a_prompt_on_a_long_cache():
+    launches, _ = step(*TRITON.qkv(70, 2048, heads=1), lambda b, h, q, kv: (kv <= q + 600) & (kv >= q))
     assert launches == ["decode", "decode_merge"]
 
 
@@ -45,8 +55,27 @@ def test_a_short_cache_takes_one_launch():
 
 @pytest.mark.parametrize("block", [128, 16, (2, 24)], ids=str)
 def test_ragged_batch(block):
-    launches, _ = step(*TRITON.qkv(3, 900, batch=3, heads=2, kv_heads=1), ragged, block)
+    launches, _ = step(*TRITON.qkv(3, 9000, batch=3, heads=2, kv_heads=1, head_dim=64), ragged, block)
     assert launches == ["decode", "decode_merge"]
+
+
+def test_long_sequences_among_many_short_ones(monkeypatch):
+    """The long ones lie in different runs of the lines that a program measures at once."""
+    monkeypatch.setattr(work, "_MOST_LINES_AT_ONCE", 4)
+    query, key, value = TRITON.qkv(1, 9000, heads=2, kv_heads=1, head_dim=64)
+    inputs = TRITON.randn(10, *query.shape[1:]), key, value
+    (_, first), (_, second) = (step(*inputs, skewed) for _ in range(2))
+    assert torch.equal(first["out"], second["out"])
+
+
+def test_keys_past_the_end_of_a_sequence_are_not_read():
+    query, key, value = TRITON.qkv(2, 128, batch=2, heads=1)
+    mask = create_block_mask(lambda b, h, q, kv: kv < 30 + 20 * b + q, 2, None, 2, 128, TRITON.device)
+    raw = RawCall(DEVICE, query, key, value, mask)
+    raw.tensors["value"] = value.clone()
+    raw.tensors["value"][0, :, 31:] = raw.tensors["value"][1, :, 51:] = torch.nan
+    raw.run(decode.forward(raw.forward()))
+    raw.check()
 
 
 def test_lists_that_differ_by_head():

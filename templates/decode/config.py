@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from flexind.templates.device import Device, Vendor
-from flexind.templates.portable.config import Pass, Shape, Tiling, fitted, power_of_two_from, tiling_for
+from flexind.templates.device import Device
+from flexind.templates.portable.config import SMALLEST_TILE, Pass, Shape, Tiling, fitted, power_of_two_from, tiling_for
 
 _STEP_BYTES = 32 * 1024
 
@@ -19,15 +19,16 @@ class DecodeConfig:
     """Positions in a tile."""
     programs: int
     """How many it takes to keep the device's memory busy."""
-    overlapped: bool = False
-    """Each kernel is launched while the one before it still runs."""
 
 
-def decode_config(device: Device, shape: Shape, heads: int, queries: int, *, plain: bool) -> DecodeConfig:
-    """`heads` query heads read the same keys, for each of `queries` positions. A `plain` loop does little but load."""
+def decode_config(device: Device, shape: Shape, heads: int, queries: int, *, ragged: bool, bare: bool) -> DecodeConfig:
+    """`heads` query heads read the same keys, for each of `queries` positions.
+
+    `ragged` lines differ in length. A `bare` loop has no score_mod, and converts no keys.
+    """
     widest = tiling_for(device, replace(shape, q_block=None, kv_block=None, light=False), Pass.OUT)
     rows = min(widest.held, power_of_two_from(heads * queries))
-    step = min(128, power_of_two_from(_STEP_BYTES // ((shape.qk_dim + shape.v_dim) * shape.itemsize)))
+    step = min(128, power_of_two_from(_STEP_BYTES // shape.key_bytes))
     wanted = replace(
         widest,
         held=rows,
@@ -35,21 +36,23 @@ def decode_config(device: Device, shape: Shape, heads: int, queries: int, *, pla
         warps=widest.warps if rows == widest.held else 4,
         access="pointers" if widest.access == "tensor_maps" else widest.access,
     )
-    tiling = fitted(device, replace(shape, q_block=None), Pass.OUT, wanted)
+    tiling, programs = fitted(device, replace(shape, q_block=None), Pass.OUT, wanted), 2
+    if device.arch == "sm_90" and shape.itemsize == 2 and tiling.held < 64:
+        tiling, programs = _for_hopper(shape, tiling, ragged=ragged, bare=bare)
     packs = -(-heads // tiling.held)
     heads = -(-heads // packs)
-    recent = device.vendor is Vendor.NVIDIA and int(device.arch.removeprefix("sm_")) >= 90
-    resident = _resident_programs(device, shape, tiling, plain=plain)
-    if resident == 3:
-        tiling = replace(tiling, vendor_options=(("maxnreg", 168),))
-    programs = resident * device.multiprocessors
-    return DecodeConfig(tiling, heads, min(queries, tiling.held // heads), programs, overlapped=recent)
+    return DecodeConfig(tiling, heads, min(queries, tiling.held // heads), programs * device.multiprocessors)
 
 
-def _resident_programs(device: Device, shape: Shape, tiling: Tiling, *, plain: bool) -> int:
-    """For each multiprocessor. Fewer mean less to merge, but they must keep enough bytes in flight."""
-    if device.arch != "sm_90" or shape.itemsize > 2 or tiling.held >= 64:
-        return 2
-    if tiling.stepped * (shape.qk_dim + shape.v_dim) * shape.itemsize <= _STEP_BYTES // 2:
-        return 3
-    return 1 if plain and tiling.stepped >= 64 else 2
+def _for_hopper(shape: Shape, tiling: Tiling, *, ragged: bool, bare: bool) -> tuple[Tiling, int]:
+    """And the programs for each multiprocessor. Fewer mean less to merge, but must keep enough bytes in flight."""
+    if ragged and bare and tiling.held == SMALLEST_TILE and shape.key_bytes <= 1024:
+        # Here programs begin and end all the time. Many small ones fit side by side, and read while others wait.
+        if shape.key_bytes > 512:
+            return replace(tiling, warps=2), 3
+        return replace(tiling, warps=1, stepped=min(tiling.stepped, 32 if shape.key_bytes <= 256 else 16)), 4
+    if tiling.stepped * shape.key_bytes <= _STEP_BYTES // 2:
+        # Ragged lines leave rests beside their whole shares, and those need room too.
+        return replace(tiling, vendor_options=(("maxnreg", 168),)), 2 if ragged else 3
+    gathers = shape.kv_block is not None and shape.kv_block < tiling.stepped
+    return tiling, 1 if bare and shape.light and tiling.stepped >= 64 and not (ragged or gathers) else 2

@@ -13,8 +13,8 @@ import triton.language as tl
 
 from flexind.templates.entry import view
 from flexind.templates.launch import Pointer, Scalar
-from flexind.templates.lists import FULL, PARTIAL, UNLISTED, append, list_row, lists_of, spread
-from flexind.templates.mods.build import Term, argument, load
+from flexind.templates.lists import FULL, UNLISTED, append, list_row, lists_of, spread, under_states
+from flexind.templates.mods.build import argument, load
 from flexind.templates.mods.program import INDICES, Mod
 from flexind.templates.portable.errors import BAD_BLOCK, Errors, checked_launch, report
 from flexind.templates.problem import BlockList, BlockLists, Problem, Sparsity
@@ -86,7 +86,4 @@ def with_group_lists(problem: Problem) -> tuple[Problem, Steps]:
 def _mask_with_states(mask: Mod | None, sparsity: Sparsity, states: Tensor) -> Mod:
     b, h, q, kv = map(argument, INDICES)
     state = load(states, (b, h, q // sparsity.q_block, kv // sparsity.kv_block))
-    partial, full = state.eq(PARTIAL.value), state.eq(FULL.value)
-    if mask is None:
-        return Mod((partial | full).node)
-    return Mod((full | (partial & Term(mask.result))).node, mask.fault and (partial & Term(mask.fault)).node)
+    return under_states(mask, state)

@@ -12,11 +12,6 @@ from flexind.templates.entry import Value
 from flexind.templates.portable.tiles import Lanes
 from flexind.templates.portable.walk import Line, Walk, held_span, open_line
 
-RECORD = tl.constexpr(3)
-START_UP = tl.constexpr(2)
-"""What beginning a line costs, in steps."""
-_LINES_AT_ONCE = tl.constexpr(128)
-
 
 class Packing(NamedTuple):
     """A tile's rows are `heads` heads of one group, for each of a few queries."""
@@ -24,8 +19,8 @@ class Packing(NamedTuple):
     rows: Value
     heads: Value
     group: Value
-    packs: Value
-    """In all the heads of a batch entry."""
+    own_packs: Value
+    """The packs of a batch entry that have lines of their own: one, or all where lists differ by head."""
     sharers: Value
     """The packs of one line: all of them, or one where lists differ by head."""
     query_tiles: Value
@@ -33,35 +28,34 @@ class Packing(NamedTuple):
 
 
 class Splitting(NamedTuple):
-    """A job takes some steps of one line. The jobs of a line leave their partial results in consecutive slots."""
+    """A program does one job: a share of one line's steps, or what is left after whole shares.
 
-    programs: Value
-    """For each line, or if `balanced` for all lines together."""
-    balanced: Value
-    """Lines are laid end to end, and each program takes an equal stretch."""
+    Program n begins line n, and the programs after those help with the later jobs of lines that have several.
+    """
+
+    pooled: Value
+    """All lines have one share, and helpers go where they are needed. Otherwise each line has as many."""
+    shares: Value
+    """Into how many each line is cut, or if `pooled` the steps of all lines together."""
     least_steps: Value
-    records: Value
-    """Tells each merge its line, first slot and jobs. None if every line has a job for each of its programs."""
+    """Of a share."""
+    lines_at_once: Value
 
 
-class Stretch(NamedTuple):
-    """A program's part of all the steps, and the lines that it meets."""
-
-    begin: Value
-    length: Value
-    first_line: Value
-    end_line: Value
-    offset: Value
-    """Where the first line begins."""
+class Job(NamedTuple):
+    line: Value
+    """Past the last, for a helper that no line needs."""
+    rank: Value
+    """Among the jobs of its line."""
+    pool_share: Value
 
 
 @triton.jit
 def _place(packing: Packing, line: tl.tensor, sharer: tl.tensor) -> tuple[tl.tensor, ...]:
     """The batch, KV head, first head within the group, and query tile."""
-    own_packs = packing.packs // packing.sharers
-    pack = line // packing.query_tiles % own_packs + sharer
+    pack = line // packing.query_tiles % packing.own_packs + sharer
     per_group: tl.constexpr = (packing.group + packing.heads - 1) // packing.heads
-    b = line // packing.query_tiles // own_packs
+    b = line // packing.query_tiles // packing.own_packs
     return b, pack // per_group, pack % per_group * packing.heads, line % packing.query_tiles
 
 
@@ -86,45 +80,58 @@ def packed_lanes(
 
 
 @triton.jit
-def _spans(packing: Packing, walk: Walk, start: tl.tensor) -> tl.tensor:
-    lines = start + tl.arange(0, _LINES_AT_ONCE)
-    steps = open_numbered(packing, walk, tl.minimum(lines, packing.lines - 1)).steps
-    return tl.where(lines < packing.lines, steps + START_UP, 0)
+def _steps_from(packing: Packing, walk: Walk, splitting: Splitting, start: tl.tensor) -> tl.tensor:
+    lines = start + tl.arange(0, splitting.lines_at_once)
+    return tl.where(lines < packing.lines, open_numbered(packing, walk, tl.minimum(lines, packing.lines - 1)).steps, 0)
 
 
 @triton.jit
-def find_stretch(packing: Packing, walk: Walk, splitting: Splitting, program: tl.tensor) -> Stretch:
-    """There are few programs, so it costs less for each to measure all lines than to launch a planner."""
-    total = tl.zeros_like(program)
-    for start in range(0, packing.lines, _LINES_AT_ONCE):
-        total += tl.sum(_spans(packing, walk, start))
-    length = tl.maximum(tl.cdiv(total, splitting.programs), splitting.least_steps + START_UP)
-    begin = program * length
-    passed, first_line, end_line, offset = total * 0, total * 0, total * 0, total * 0
-    for start in range(0, packing.lines, _LINES_AT_ONCE):
-        spans = _spans(packing, walk, start)
-        ends = passed + tl.cumsum(spans, 0)
-        first_line += tl.sum(((spans > 0) & (ends <= begin)).to(tl.int32))
-        end_line += tl.sum(((spans > 0) & (ends - spans < begin + length)).to(tl.int32))
-        offset += tl.sum(tl.where(ends <= begin, spans, 0))
-        passed += tl.sum(spans)
-    return Stretch(begin, length, first_line, end_line, offset)
+def _share_of(splitting: Splitting, steps: tl.tensor) -> tl.tensor:
+    return tl.maximum(tl.cdiv(steps, splitting.shares), splitting.least_steps)
 
 
 @triton.jit
-def write_record(
-    splitting: Splitting, place: tl.tensor, line: tl.tensor, first_slot: tl.tensor, jobs: tl.tensor
-) -> None:
-    tl.store(splitting.records + place * RECORD, line)
-    tl.store(splitting.records + place * RECORD + 1, first_slot)
-    tl.store(splitting.records + place * RECORD + 2, jobs)
+def _pool_share(packing: Packing, walk: Walk, splitting: Splitting) -> tl.tensor:
+    """It costs less for each program to measure all lines than to launch a planner."""
+    total = 0
+    for start in range(0, packing.lines, splitting.lines_at_once):
+        total += tl.sum(_steps_from(packing, walk, splitting, start))
+    return _share_of(splitting, total)
 
 
 @triton.jit
-def read_record(splitting: Splitting, place: tl.tensor) -> tuple[tl.tensor, ...]:
-    if splitting.records is None:
-        record = place, place * splitting.programs, tl.zeros_like(place) + splitting.programs
+def helper_job(packing: Packing, walk: Walk, splitting: Splitting, helper: tl.tensor) -> Job:
+    """The helpers of a line are consecutive."""
+    if splitting.pooled:
+        share = _pool_share(packing, walk, splitting)
+        line, rank, taken = tl.zeros_like(helper), helper + 1, tl.zeros_like(helper)
+        for start in range(0, packing.lines, splitting.lines_at_once):
+            needed = tl.maximum(_steps_from(packing, walk, splitting, start) - 1, 0) // share
+            before = taken + tl.cumsum(needed, 0) <= helper
+            line += tl.sum(before.to(tl.int32))
+            rank -= tl.sum(tl.where(before, needed, 0))
+            taken += tl.sum(needed)
+        job = Job(line, rank, share)
     else:
-        fields = splitting.records + place * RECORD
-        record = tl.load(fields), tl.load(fields + 1), tl.load(fields + 2)
-    return record
+        each = tl.maximum(splitting.shares - 1, 1)
+        job = Job(helper // each, helper % each + 1, tl.zeros_like(helper))
+    return job
+
+
+@triton.jit
+def find_job(packing: Packing, walk: Walk, splitting: Splitting, program: tl.tensor) -> Job:
+    line, rank, share = program, tl.zeros_like(program), tl.zeros_like(program) + splitting.least_steps
+    if program >= packing.lines:
+        line, rank, share = helper_job(packing, walk, splitting, program - packing.lines)
+    elif splitting.pooled:  # noqa: SIM102 (one test is made by the compiler, the other by the kernel)
+        # A line within the least share is whole, whatever the others hold.
+        if open_numbered(packing, walk, line).steps > share:
+            share = _pool_share(packing, walk, splitting)
+    return Job(line, rank, share)
+
+
+@triton.jit
+def split_line(splitting: Splitting, job: Job, line: Line) -> tuple[tl.tensor, tl.tensor]:
+    """The steps in a share of the job's line, and the number of its jobs."""
+    share = job.pool_share if splitting.pooled else _share_of(splitting, line.steps)
+    return share, tl.maximum(tl.cdiv(line.steps, share), 1)

@@ -2,45 +2,34 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import sympy
-import torch
-from torch.utils._sympy.functions import FloorDiv, Max, Min
 
 from flexind.templates.decode import kernels
 from flexind.templates.decode.config import DecodeConfig, decode_config
 from flexind.templates.decode.groups import with_group_lists
-from flexind.templates.decode.jobs import RECORD, Packing, Splitting
+from flexind.templates.decode.jobs import Packing
 from flexind.templates.decode.kernels import Partials, Task
+from flexind.templates.decode.work import divide, merging_for, number, pools
 from flexind.templates.entry import Value, triton_launch, view
-from flexind.templates.launch import Pointer, Recipe, Scalar
+from flexind.templates.launch import Recipe
+from flexind.templates.mods.ranges import Domain
+from flexind.templates.mods.rectangles import rectangle_tests
+from flexind.templates.mods.triton import BoundMod, bind_nodes
+from flexind.templates.overlap import can_overlap
 from flexind.templates.portable import arguments
-from flexind.templates.portable.config import Pass, Shape, power_of_two_from, variants
+from flexind.templates.portable.config import Pass, Shape, variants
 from flexind.templates.portable.errors import checked_launch
 from flexind.templates.portable.forward_kernel import Inputs
 from flexind.templates.portable.listing import with_lists
+from flexind.templates.portable.scores import Scoring
 from flexind.templates.portable.walk import Walk
 from flexind.templates.problem import FEW_QUERIES, Forward, Problem, Unsupported, score_dtype
 from flexind.templates.steps import Steps
 from flexind.templates.tensor import Size, Tensor, ceil_div
 
-_LEAST_KEYS = 256
-"""A shorter job costs more to start and merge than it saves."""
-_INVARIANT_KEYS, _INVARIANT_JOBS = 1024, 32
-
-
-@dataclass(frozen=True)
-class _Work:
-    """How the keys are shared out. Programs, slots and merges are counted for one sharer."""
-
-    splitting: Splitting
-    records: Tensor | None
-    programs: Size
-    slots: Size
-    merges: Size
-    usual_jobs: int
-    """Of a line."""
+_CHUNK_TILE, _CHUNK_IDLE, _CHUNK_KEYS = 128, 3, 2048
 
 
 def forward(call: Forward, config: DecodeConfig | None = None) -> Recipe:
@@ -62,8 +51,8 @@ def alternatives(call: Forward) -> list[DecodeConfig]:
 
 def _prepared(problem: Problem) -> tuple[Problem, Steps]:
     """The problem with the lists that the kernels walk: none, or one set for each KV head."""
-    if problem.sizes.hint(problem.q_len) > FEW_QUERIES:
-        raise Unsupported(f"it is for at most {FEW_QUERIES} queries")
+    if problem.sizes.hint(problem.q_len) > FEW_QUERIES and not _is_narrow_chunk(problem):
+        raise Unsupported(f"it is for at most {FEW_QUERIES} queries, or a chunk too small to fill the device")
     if problem.q_len == problem.kv_len and not sympy.sympify(problem.q_len).is_number:
         raise Unsupported("the queries grow with the keys")
     arguments.check_supported(problem)
@@ -72,42 +61,32 @@ def _prepared(problem: Problem) -> tuple[Problem, Steps]:
     return problem, listing + uniting
 
 
-def _is_ragged(problem: Problem) -> bool:
-    return problem.lists_vary(0, by_query=True) or problem.lists_vary(1, by_query=True)
+def _is_narrow_chunk(problem: Problem) -> bool:
+    """Whether the other templates, which do not split keys, would leave most of the device idle for long."""
+    tiles = problem.batch * problem.heads * ceil_div(problem.q_len, _CHUNK_TILE)
+    claims = (_CHUNK_IDLE * tiles <= problem.device.multiprocessors, problem.kv_len >= _CHUNK_KEYS)
+    return not problem.batch_invariant and all(map(problem.sizes.known, (*claims, problem.kv_len >= 4 * problem.q_len)))
 
 
 def _default_config(problem: Problem) -> DecodeConfig:
     queries = min(problem.sizes.hint(problem.q_len), problem.sparsity.q_block if problem.sparsity else FEW_QUERIES)
-    plain = problem.sparsity is None and problem.score_mod is None and problem.key.dtype == problem.query.dtype
-    return decode_config(problem.device, Shape.of(problem), problem.group, queries, plain=plain)
+    bare = problem.score_mod is None and problem.key.dtype == problem.query.dtype
+    return decode_config(problem.device, Shape.of(problem), problem.group, queries, ragged=pools(problem), bare=bare)
 
 
-def _divide(problem: Problem, config: DecodeConfig, lines: Size, sharers: Size) -> _Work:
-    step, hint = config.tiling.stepped, problem.sizes.hint
-    least_steps = -(-(_INVARIANT_KEYS if problem.batch_invariant else _LEAST_KEYS) // step)
-    most = ceil_div(problem.kv_len, least_steps * step)
-
-    def recorded(programs: Size, merges: Size, *, balanced: bool) -> tuple[Splitting, Tensor]:
-        records = Tensor.contiguous("records", torch.int32, (merges, RECORD.value))
-        return Splitting(_number(programs), balanced, least_steps, Pointer(records, writes=True)), records
-
-    if problem.batch_invariant:
-        # A paged cache's length is that of the whole pool, so it is no useful bound.
-        jobs = _INVARIANT_JOBS if problem.sparsity else most
-        return _Work(*recorded(jobs, lines, balanced=False), lines * jobs, lines * jobs, lines, _INVARIANT_JOBS)
-    if _is_ragged(problem) and most != 1:
-        programs = Max(1, FloorDiv(sympy.Integer(config.programs), sympy.sympify(sharers)))
-        usual = hint(programs) // hint(lines) + 1
-        return _Work(*recorded(programs, programs, balanced=True), programs, programs + lines, programs, usual)
-    # Slightly too few programs are better than a few too many.
-    jobs = Min(most, ceil_div(-(-config.programs * 15 // 16), lines * sharers))
-    splitting = Splitting(_number(jobs), False, least_steps, None)
-    return _Work(splitting, None, lines * jobs, lines * jobs, lines * Min(jobs - 1, 1), hint(jobs))
+def _scoring(problem: Problem, config: DecodeConfig) -> Scoring:
+    return arguments.scoring(problem)._replace(masks_ahead=config.tiling.held < 64, sieve=_sieve(problem))
 
 
-def _number(size: Size) -> Value:
-    """Spares a division by one, at the head of a kernel that lasts microseconds."""
-    return 1 if size == 1 else Scalar(size)
+def _sieve(problem: Problem) -> BoundMod | None:
+    """None unless the mask's bounds tell keys apart, and alike for all heads."""
+    if problem.mask_mod is None:
+        return None
+    tests = rectangle_tests(problem.mask_mod, Domain.of(problem))
+    read = tests.may_keep_any.depends_on
+    if "h" in read or not read & {"kv_first", "kv_last"}:
+        return None
+    return bind_nodes("may_keep", tests.arguments, (tests.may_keep_any,), problem.sizes)
 
 
 def _partials(problem: Problem, scratch: Partials, *, writes: bool) -> Partials:
@@ -135,30 +114,34 @@ def _inputs(problem: Problem, walk: Walk, config: DecodeConfig) -> Inputs:
 def _attention_steps(call: Forward, config: DecodeConfig) -> Steps:
     problem, tiling = call.problem, config.tiling
     walk, query_tiles = arguments.walk(problem, config.queries, tiling.stepped, by_query=True)
-    packs, by_head = problem.kv_heads * -(-problem.group // config.heads), problem.lists_vary(1, by_query=True)
-    lines, sharers = problem.batch * query_tiles * (packs if by_head else 1), 1 if by_head else packs
-    packing = Packing(tiling.held, config.heads, problem.group, *map(_number, (packs, sharers, query_tiles, lines)))
-    work, rows = _divide(problem, config, lines, sharers), config.heads * config.queries
-    scratch = _partial_scratch(problem, sharers, rows, work.slots) if work.merges != 0 else None
+    packs = problem.kv_heads * -(-problem.group // config.heads)
+    own_packs, sharers = (packs, 1) if problem.lists_vary(1, by_query=True) else (1, packs)
+    lines = problem.batch * query_tiles * own_packs
+    packing = Packing(tiling.held, config.heads, problem.group, *map(number, (own_packs, sharers, query_tiles, lines)))
+    work, rows = divide(problem, config, lines, sharers), config.heads * config.queries
+    scratch = _partial_scratch(problem, sharers, rows, work.programs) if work.merges != 0 else None
     partials = _partials(problem, scratch, writes=True) if scratch else Partials(None, None, None)
-    scoring, results = arguments.scoring(problem), arguments.results(call)
-    overlap: dict[str, Value] = {"launch_pdl": True} if config.overlapped else {}
+    scoring, results = _scoring(problem, config), arguments.results(call)
+    overlapped = can_overlap(problem.device)
+    overlap: dict[str, Value] = {"launch_pdl": True} if overlapped else {}
 
     task = Task(_inputs(problem, walk, config), results, partials, scoring, walk, packing)
-    tree = {"task": task, "splitting": work.splitting, "overlapped": config.overlapped}
+    tree = {"task": task, "splitting": work.splitting, "overlapped": overlapped}
     options = arguments.error_options(problem, tiling) | overlap
     steps = checked_launch("decode", kernels.decode, tree, work.programs * sharers, **options)
     if scratch is None:
         return steps
+    merging, warps = merging_for(problem, work, rows)
     tree = {
         "results": results,
         "partials": _partials(problem, scratch, writes=False),
         "to_log2": scoring.to_log2,
-        "walk": walk._replace(lists=()),
+        "walk": walk,
         "packing": packing,
         "splitting": work.splitting,
-        "slots_at_once": min(power_of_two_from(work.usual_jobs), 64 if problem.v_dim <= 128 else 16),
-        "overlapped": config.overlapped,
+        "merging": merging,
+        "overlapped": overlapped,
     }
-    merge = triton_launch("decode_merge", kernels.merge, tree, (work.merges * sharers * rows,), **overlap)
-    return steps + Steps((merge,), (*scratch, *([work.records] if work.records else [])))
+    programs = work.merges * sharers * -(-rows // merging.rows)
+    merge = triton_launch("decode_merge", kernels.merge, tree, (programs,), num_warps=warps, **overlap)
+    return steps + Steps((merge,), tuple(scratch))

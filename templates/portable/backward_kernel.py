@@ -172,7 +172,7 @@ def backward_query(
         at = mod_indices(queries, step.lanes, False)
         key, value = tiles.load(inputs.key, step.lanes), tiles.load(inputs.value, step.lanes)
         products = tiles.inner_products(inputs.query, query, inputs.key, key, scoring)
-        scores, _ = masked_scores(scoring, products, at, step, 0)
+        scores, _ = masked_scores(scoring, products, at, step, tl.zeros_like(b))
         probabilities = _probabilities(scoring, scores, log2_mass[:, None], peak)
         grad = tiles.inner_products(grad_out, upstream, inputs.value, value, scoring)
         if task == "delta":
@@ -233,7 +233,7 @@ def backward_key(
             log2_mass = _across(rows.log2_mass, step.lanes)
             peak = None if rows.peak is None else _across(rows.peak, step.lanes)
             products = tiles.inner_products(inputs.key, key, inputs.query, query, scoring)
-            scores, _ = masked_scores(scoring, products, at, step, 0)
+            scores, _ = masked_scores(scoring, products, at, step, tl.zeros_like(b))
             probabilities = _probabilities(scoring, scores, log2_mass, peak)
             if grads.of_value:
                 value_total = tiles.add_weighted(value_total, probabilities, grad_out, upstream, scoring)

@@ -89,6 +89,11 @@ class Shape:
         keeps_scores = score_grad is not None and "score" in score_grad.depends_on
         return cls(*dims, dtype.itemsize, tensor_cores, q_block, kv_block, mod_tiles, light, keeps_scores, split)
 
+    @property
+    def key_bytes(self) -> int:
+        """Of one position's key and value."""
+        return (self.qk_dim + self.v_dim) * self.itemsize
+
     def accumulated(self, kind: Pass) -> int:
         """32-bit words that a held row accumulates."""
         of_values = self.v_dim if kind in (Pass.OUT, Pass.GRAD_VALUE, Pass.GRAD_KEY_VALUE) else 0
@@ -208,7 +213,7 @@ _VENDORS = {Vendor.NVIDIA: nvidia, Vendor.AMD: amd, Vendor.INTEL: intel, Vendor.
 
 def shared_bytes(device: Device, shape: Shape, kind: Pass, tiling: Tiling) -> int:
     """An upper bound on what Triton allocates, which the cross-compile tests hold it to."""
-    row = (shape.qk_dim + shape.v_dim) * shape.itemsize
+    row = shape.key_bytes
     held = tiling.held * (shape.qk_dim * shape.itemsize if kind in (Pass.OUT, Pass.GRAD_VALUE) else row)
     scores = tiling.held * tiling.stepped
     mods = shape.mod_tiles * scores * 4 * tiling.stages

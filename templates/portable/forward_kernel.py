@@ -13,8 +13,10 @@ from flexind.templates.portable.scores import (
     Scoring,
     fault_status,
     finite_or_zero,
+    mask_ahead,
     masked_scores,
     mod_indices,
+    sieved,
     weights_below,
 )
 from flexind.templates.portable.tiles import Lanes
@@ -68,6 +70,7 @@ def attend(
     dtype: tl.constexpr = tiles.dtype_named(scoring.dtype)
     rows: tl.constexpr = queries.index.shape[0]
     query = tiles.load(inputs.query, queries)
+    last_query = tl.minimum(queries.start + walk.held.tile, walk.held.length) - 1
     peak = tl.full([rows], MASKED, dtype)
     mass = tl.zeros([rows], dtype)
     weighted = tiles.zeros(inputs.value, rows, dtype) if weighs else ()
@@ -78,8 +81,12 @@ def attend(
         step = take_step(walk, line, number, fetched, queries.b, kv_head)
         fetched = fetch(walk, line, number + 1)
         bad |= step.bad
-        products = tiles.inner_products(inputs.query, query, inputs.key, tiles.load(inputs.key, step.lanes), scoring)
-        scores, faults = masked_scores(scoring, products, mod_indices(queries, step.lanes, False), step, faults)
+        at, keys = mod_indices(queries, step.lanes, False), sieved(scoring, step, queries.start, last_query)
+        kept = None
+        if scoring.masks_ahead:
+            kept, faults = mask_ahead(scoring, at, step, faults)
+        products = tiles.inner_products(inputs.query, query, inputs.key, tiles.load(inputs.key, keys), scoring)
+        scores, faults = masked_scores(scoring, products, at, step, faults, kept)
         higher = tl.maximum(peak, tl.max(scores, 1))
         shift = finite_or_zero(higher)
         weights = weights_below(scoring, scores, shift[:, None])
@@ -87,7 +94,7 @@ def attend(
         peak = higher
         mass = mass * decay + tl.sum(weights, 1)
         if weighs:
-            value = tiles.load(inputs.value, step.lanes)
+            value = tiles.load(inputs.value, keys)
             weighted = tiles.add_weighted(tiles.times(weighted, decay[:, None]), weights, inputs.value, value, scoring)
     return Softmax(peak, mass, weighted), tl.where(bad, BAD_BLOCK, 0) | fault_status(scoring, faults, queries)
 

@@ -29,6 +29,10 @@ class Scoring(NamedTuple):
     mask_mod: Value
     score_faults: Value
     mask_faults: Value
+    masks_ahead: Value = False
+    """The mask is evaluated while the keys arrive. That takes a register a score, so it is for few rows."""
+    sieve: Value = None
+    """Bounds the mask on a range of queries, so that keys which it surely drops are not read."""
 
 
 class Indices(NamedTuple):
@@ -59,10 +63,42 @@ def _any_in_row(flags: tl.tensor, like: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def masked_scores(
-    scoring: Scoring, products: tl.tensor, at: Indices, step: Step, faults: tl.tensor
+def _unmasked(
+    scoring: Scoring, at: Indices, step: Step, like: tl.tensor, faults: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Scores with MASKED on masked and padding lanes. `faults` flags the rows on which an index left its tensor."""
+    full = step.full[None, :] if len(step.full.shape) > 0 else step.full
+    allowed, fault = scoring.mask_mod.function(at.b, at.h, at.q, at.kv, scoring.mask_mod.captures)
+    if scoring.mask_faults:
+        faults |= _any_in_row(step.lanes.live[None, :] & ~full & fault, like)
+    return full | allowed, faults
+
+
+@triton.jit
+def mask_ahead(scoring: Scoring, at: Indices, step: Step, faults: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The `kept` of `masked_scores`."""
+    kept = tl.full([faults.shape[0], step.lanes.index.shape[0]], True, tl.int1)
+    if scoring.mask_mod is not None:  # noqa: SIM102 (one test is made by the compiler, the other by the kernel)
+        if step.partial:
+            unmasked, faults = _unmasked(scoring, at, step, kept, faults)
+            kept &= unmasked
+    return kept & step.lanes.live[None, :], faults
+
+
+@triton.jit
+def sieved(scoring: Scoring, step: Step, q_first: tl.tensor, q_last: tl.tensor) -> Lanes:
+    """The keys to read."""
+    keys = step.lanes
+    if scoring.sieve is not None:
+        may = scoring.sieve.function(keys.b, keys.h, q_first, q_last, keys.index, keys.index, scoring.sieve.captures)[0]
+        keys = Lanes(keys.b, keys.h, keys.start, keys.index, keys.live & (step.full | may))
+    return keys
+
+
+@triton.jit
+def masked_scores(
+    scoring: Scoring, products: tl.tensor, at: Indices, step: Step, faults: tl.tensor, kept: tl.tensor = None
+) -> tuple[tl.tensor, tl.tensor]:
+    """Scores with MASKED on masked and padding lanes. `faults` flags the rows on which a mod had no value."""
     scores = products * scoring.prescale
     if scoring.score_mod is not None:
         modified, fault = scoring.score_mod.function(scores, at.b, at.h, at.q, at.kv, scoring.score_mod.captures)
@@ -70,14 +106,13 @@ def masked_scores(
         if scoring.score_faults:
             # Whatever the clamped index gave, from here on only the mask can make this lane MASKED.
             scores = tl.where(fault, 0.0, scores)
-    if step.edge:
+    if kept is not None:
+        scores = tl.where(kept, scores, MASKED)
+    elif step.edge:
         keep = step.lanes.live[None, :]
         if scoring.mask_mod is not None:
-            full = step.full[None, :] if len(step.full.shape) > 0 else step.full
-            allowed, mask_fault = scoring.mask_mod.function(at.b, at.h, at.q, at.kv, scoring.mask_mod.captures)
-            if scoring.mask_faults:
-                faults |= _any_in_row(keep & ~full & mask_fault, scores)
-            keep = keep & (full | allowed)
+            unmasked, faults = _unmasked(scoring, at, step, scores, faults)
+            keep = keep & unmasked
         scores = tl.where(keep, scores, MASKED)
     if scoring.score_faults:
         faults |= _any_in_row(fault & (scores != MASKED), scores)

@@ -163,6 +163,8 @@ class Step(NamedTuple):
     lanes: Value
     full: Value
     """Whether mask_mod is skipped: a scalar, or one a lane where they are gathered."""
+    partial: Value
+    """Whether any lane lies in a partial block."""
     edge: Value
     """Whether any lane may be masked or padding."""
     bad: Value
@@ -180,8 +182,8 @@ def _block_start(axis: Axis, fetched: tl.tuple) -> tuple[tl.tensor, tl.tensor]:
 def take_step(walk: Walk, line: Line, step: tl.tensor, fetched: tl.tuple, b: tl.tensor, h: tl.tensor) -> Step:
     entry, offset = _entry(walk.stepped, step)
     start, bad = _block_start(walk.stepped, fetched[0])
-    full = entry >= line.partial
-    edge = ~full
+    partial = entry < line.partial
+    full, edge = ~partial, partial
     if walk.stepped.gathered:
         position = offset + tl.arange(0, walk.stepped.tile)
         for span in tl.static_range(1, walk.stepped.spans):
@@ -197,4 +199,4 @@ def take_step(walk: Walk, line: Line, step: tl.tensor, fetched: tl.tuple, b: tl.
         lanes = _lanes(walk.stepped, b, h, start + offset, walk.stepped.length)
         if walk.stepped.ragged:
             edge |= lanes.start > walk.stepped.length - walk.stepped.tile
-    return Step(lanes, full, edge, bad)
+    return Step(lanes, full, partial, edge, bad)

@@ -1,0 +1,96 @@
+"""How many programs a decoding step takes, in terms of its symbolic sizes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import sympy
+from torch.utils._sympy.functions import FloorDiv, Max, Min
+
+from flexind.templates.decode.config import DecodeConfig
+from flexind.templates.decode.jobs import Splitting
+from flexind.templates.decode.kernels import Merging
+from flexind.templates.entry import Value
+from flexind.templates.launch import Scalar
+from flexind.templates.portable.config import power_of_two_from
+from flexind.templates.problem import Problem
+from flexind.templates.tensor import Size, ceil_div
+
+_LEAST_KEYS_PER_ROW = 4
+"""A shorter job would move about as many bytes of partial results as of keys and values."""
+_OVERHEAD_STEPS = 4
+"""About what it takes to begin and end a job, or to merge."""
+_SHORT_BYTES = 256 * 1024
+"""The device may idle while a job of this size ends, and lose little."""
+_INVARIANT_KEYS, _INVARIANT_JOBS = 1024, 32
+_MOST_LINES_AT_ONCE = 256
+_SUMS_PER_WARP = 2048
+
+
+@dataclass(frozen=True)
+class Work:
+    """Programs and merges are counted for one sharer."""
+
+    splitting: Splitting
+    programs: Size
+    merges: Size
+    usual_jobs: int
+    """Of a line that is split."""
+
+
+def pools(problem: Problem) -> bool:
+    """Whether lines differ in length, and one may be cut by what the others hold."""
+    ragged = problem.lists_vary(0, by_query=True) or problem.lists_vary(1, by_query=True)
+    return ragged and not problem.batch_invariant
+
+
+def number(size: Size) -> Value:
+    """Spares a division by one, at the head of a kernel that lasts microseconds."""
+    return 1 if size == 1 else Scalar(size)
+
+
+def divide(problem: Problem, config: DecodeConfig, lines: Size, sharers: Size) -> Work:
+    step = config.tiling.stepped
+    least_keys = _INVARIANT_KEYS if problem.batch_invariant else _LEAST_KEYS_PER_ROW * config.tiling.held
+    least_steps = -(-least_keys // step)
+    most = ceil_div(problem.kv_len, least_steps * step)
+    if problem.batch_invariant:
+        # A paged cache's length is that of the whole pool, so it is no useful bound.
+        return _line_by_line(lines, _INVARIANT_JOBS if problem.sparsity else most, least_steps, _INVARIANT_JOBS)
+    jobs = Min(most, _jobs_that_pay(config, lines * sharers, ceil_div(problem.kv_len, step)))
+    key_bytes = (problem.qk_dim + problem.v_dim) * problem.key.dtype.itemsize
+    if pools(problem) and not problem.sizes.known(problem.kv_len * key_bytes <= jobs * _SHORT_BYTES):
+        return _pooled(problem, config, lines, sharers, least_steps)
+    return _line_by_line(lines, jobs, least_steps, problem.sizes.hint(jobs))
+
+
+def _jobs_that_pay(config: DecodeConfig, unsplit: Size, steps: Size) -> Size:
+    """For each line, where `unsplit` programs could each take one whole."""
+    # Slightly too few programs are better than a few too many.
+    filling = ceil_div(-(-config.programs * 15 // 16), unsplit)
+    # So many all but saturate the memory. Splitting saves a share of the steps, as large as the share that is missing.
+    enough = -(-config.programs * 7 // 10)
+    return Min(filling, Max(1, steps * (enough - unsplit) - _OVERHEAD_STEPS * enough))
+
+
+def _line_by_line(lines: Size, jobs: Size, least_steps: int, usual_jobs: int) -> Work:
+    return Work(Splitting(False, number(jobs), least_steps, 0), lines * jobs, lines * Min(jobs - 1, 1), usual_jobs)
+
+
+def _pooled(problem: Problem, config: DecodeConfig, lines: Size, sharers: Size, least_steps: int) -> Work:
+    hint = problem.sizes.hint
+    shares = Max(1, FloorDiv(sympy.Integer(config.programs), sympy.sympify(sharers)))
+    # No line is cut that ends before the device has so much as begun the others. Most programs then measure nothing.
+    least = Max(least_steps, ceil_div(_OVERHEAD_STEPS * lines * sharers, config.programs))
+    at_once = min(max(power_of_two_from(hint(lines)), 32), _MOST_LINES_AT_ONCE)
+    splitting = Splitting(True, number(shares), number(least), at_once)
+    return Work(splitting, lines + shares, shares, hint(shares) // hint(lines) + 2)
+
+
+def merging_for(problem: Problem, work: Work, rows: int) -> tuple[Merging, int]:
+    """And the warps of a merging program. Few are best, since each repeats the same arithmetic on indices."""
+    dim = power_of_two_from(problem.v_dim)
+    lanes = min(4 * _SUMS_PER_WARP // dim, 64)
+    slots = min(power_of_two_from(work.usual_jobs), lanes)
+    rows_at_once = lanes // slots if work.splitting.pooled and rows > 4 else 1
+    return Merging(rows_at_once, slots), max(1, rows_at_once * slots * dim // _SUMS_PER_WARP)
