@@ -121,6 +121,15 @@ def test_scores_that_outgrow_the_shift(dtype):
 
 
 @on_hopper
+@pytest.mark.parametrize("kv_len", [1280, 1281])
+def test_shares_of_the_query_gradient_that_cancel(kv_len):
+    """Keys with a common offset, at the most tiles that add in 16 bits and at one more."""
+    call = raw_call(300, kv_len)
+    call.call.key.add_(3)
+    run_both(call)
+
+
+@on_hopper
 def test_more_masked_tiles_than_the_plan_stores():
     run_both(raw_call(2300, 2300, lambda b, h, q, kv: (q + kv + b + h) % 5 < 2, heads=(1, 1), dims=(64, 64)))
 

@@ -9,7 +9,7 @@ from torch.nn.attention.flex_attention import BlockMask, create_block_mask
 from flexind.fallbacks import BoundRecipe
 from flexind.lowerings.device import describe_device
 from flexind.templates.plan import Tiling, patches, plan
-from flexind.templates.plan.estimate import Line, short_span
+from flexind.templates.plan.estimate import Line, has_undecided_edge, short_span
 from flexind.templates.plan.order import order_of
 
 Q_LEN, KV_LEN = 300, 333
@@ -74,6 +74,7 @@ def decode(tensors, tiling, plan_line, masked, count):
         (from_mod, Tiling(128, 64, holds_keys=True), 9),
         (lambda: from_mod((32, 64)), Tiling(192, 64, holds_keys=False), 2),
         (opaque, Tiling(128, 64, holds_keys=True), 9),
+        (opaque, Tiling(128, 128, holds_keys=False), 9),
         (opaque, Tiling(64, 64, holds_keys=False), 2),
         (hand_built, Tiling(192, 128, holds_keys=False), 2),
         (hand_built, Tiling(128, 128, holds_keys=True), 9),
@@ -122,8 +123,30 @@ def test_patches_are_chosen_where_they_save_work():
 
     assert chosen(neighbourhood(192, 4)) == patches.cut(192, 192, 8, 16, up=4, left=4)
     assert chosen(neighbourhood(192, 100)) is None
+    assert chosen(lambda b, h, q, kv: neighbourhood(192, 4)(b, h, q, kv) | (q < 128)) is None
     assert chosen(lambda b, h, q, kv: neighbourhood(192, 4)(b, h, q, kv) & (kv < 30000)) is None
     assert chosen(lambda b, h, q, kv: (q // 192).eq(kv // 192)) is None
+
+
+def test_long_masked_lines_at_the_edges_are_found():
+    sinks = problem_of(lambda b, h, q, kv: (q >= kv) & ((q - kv < 1024) | (kv < 4)), 4096)
+    assert has_undecided_edge(sinks, holds_keys=True) and not has_undecided_edge(sinks, holds_keys=False)
+    assert has_undecided_edge(problem_of(None, 4000), holds_keys=True)
+    assert not has_undecided_edge(problem_of(lambda b, h, q, kv: q >= kv, 4000), holds_keys=True)
+
+
+def test_padding_does_not_reorder_a_batch_invariant_line(monkeypatch):
+    def steps(kv_len):
+        query, key, value = TRITON.qkv(128, kv_len)
+        mask = lambda b, h, q, kv: ((kv ^ 1) < 300) & ((kv ^ q) % 7 > 0)  # noqa: E731
+        call = RawCall(describe_device(query.device), query, key, value, mask=mask, batch_invariant=True)
+        planned = plan(call.problem, Tiling(128, 128, holds_keys=False))
+        run = BoundRecipe(planned.steps.recipe("plan", None), call.tensors)
+        run()
+        return run.tensors["plan_steps"][0, 0, :3].tolist()
+
+    monkeypatch.setattr("flexind.templates.plan.middle_line", lambda _: Line(0, 9))
+    assert steps(384) == steps(640) == [2, 1, 0]
 
 
 def test_short_lines_are_short_throughout():

@@ -23,8 +23,8 @@ from flexind.templates.problem import Backward, Problem, Unsupported
 from flexind.templates.steps import Steps
 from flexind.templates.tensor import Size, Tensor, ceil_div
 
-_MOST_DIRECT_SHARES = 12
-"""Up to here, dQ is as accurate as eager PyTorch's in the same dtype."""
+_MOST_DIRECT_SHARES = 10
+"""They at most double the rounding error of dQ, which brings it to about that of eager PyTorch in the same dtype."""
 _MANY_STEPS, _STEPS_AT_ONCE = 4096, 4
 _WIDE_COLUMNS = rows.WIDE_COLUMNS.value
 

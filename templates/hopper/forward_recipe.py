@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+
 from flexind.templates.entry import Value, view
 from flexind.templates.hopper import arguments, forward_kernel, mod_steps, short_forward_kernel
 from flexind.templates.hopper.config import ROWS, ForwardConfig, ShortConfig, forward_config, short_config
@@ -10,7 +12,7 @@ from flexind.templates.hopper.forward_kernel import Team
 from flexind.templates.launch import Launch, Recipe
 from flexind.templates.plan import Planned, Tiling, plan
 from flexind.templates.plan.order import order_of
-from flexind.templates.problem import Forward, Problem
+from flexind.templates.problem import Forward, Problem, Unsupported
 from flexind.templates.steps import Steps
 
 _REGISTERS = {2: (168, 232, 40), 3: (128, 160, 32)}
@@ -21,7 +23,10 @@ def forward(call: Forward, config: ForwardConfig | ShortConfig | None = None) ->
     problem = call.problem
     arguments.check_dtypes(problem)
     arguments.check_score_mod(problem)
-    config = config or short_config(problem) or forward_config(problem)
+    if config is None and (short := short_config(problem)):
+        with contextlib.suppress(Unsupported):  # Its plan is four times as large.
+            return forward(call, short)
+    config = config or forward_config(problem)
     queries = ROWS if isinstance(config, ShortConfig) else config.consumers * ROWS
     by_query, by_key = (None, None) if isinstance(config, ShortConfig) else (config.query_patches, config.key_patches)
     order = order_of(problem, by_query, by_key, holds_keys=False)

@@ -1,7 +1,7 @@
 """The passes over whole tensors that come before and after the backward's main kernel.
 
 Every block of keys adds its share to a query's gradient. Where few blocks do, they add in the 16-bit result itself,
-which costs about as much accuracy as the rounding of the scores' gradient and saves two passes over an fp32 buffer.
+which saves two passes over an fp32 buffer.
 """
 
 from typing import NamedTuple

@@ -22,7 +22,7 @@ from flexind.templates.mods.rectangles import rectangle_tests
 from flexind.templates.mods.triton import BoundMod, bind, bind_nodes
 from flexind.templates.overlap import can_overlap
 from flexind.templates.plan import kernel
-from flexind.templates.plan.estimate import loads_by_score, middle_line
+from flexind.templates.plan.estimate import has_undecided_edge, loads_by_score, middle_line
 from flexind.templates.plan.layout import RECORD, Plan
 from flexind.templates.plan.words import WORDS_PER_ROW, Rule, Side
 from flexind.templates.problem import Problem, Unsupported
@@ -100,8 +100,7 @@ def plan(problem: Problem, tiling: Tiling) -> Planned:
         planned = Plan(*(Pointer(tensor, writes) for tensor in (records, steps, words)), *map(Scalar, numbers))
         return planned, Rule(held, stepped, holds_keys, mask, states and Pointer(states, writes), spans)
 
-    # Each undecided step takes a microsecond or two, and a launch about as long as a few.
-    shares_out = middle_line(problem).undecided > (1 if loads_by_score(problem) else _FEW_UNDECIDED)
+    shares_out = _shares_out(problem, holds_keys)
     tallies = scratch("tallies") if shares_out else None
     common: dict[str, Value] = dict(zip(("plan", "rule"), records_for(writes=True), strict=True))
     common |= {"heads": Scalar(heads), "tallies": tallies and Pointer(tallies, writes=True)}
@@ -112,6 +111,14 @@ def plan(problem: Problem, tiling: Tiling) -> Planned:
         launches.append(_decide_steps(problem, common, all_lines, line_steps))
     tensors = tuple(tensor for tensor in (records, steps, words, states, flags, tallies) if tensor is not None)
     return Planned(Steps(tuple(launches), tensors), *records_for(writes=False), flags, lines)
+
+
+def _shares_out(problem: Problem, holds_keys: bool) -> bool:
+    """An undecided step takes a microsecond or two, and a launch about as long as a few."""
+    if problem.batch_invariant:  # Closing ranks orders a line's steps by how many are padding.
+        return False
+    few = 1 if loads_by_score(problem) else _FEW_UNDECIDED
+    return middle_line(problem).undecided > few or has_undecided_edge(problem, holds_keys=holds_keys)
 
 
 def _decide_steps(problem: Problem, common: dict[str, Value], lines: Size, line_steps: Size) -> Launch:

@@ -16,7 +16,7 @@ _EMPTY = tl.constexpr(-(2**31))
 
 @triton.jit
 def _evaluate(plan: Plan, rule: Rule, own: LineId, place: tl.tensor, step: tl.tensor) -> tl.tensor:
-    """Stores a step's words and its entry. Returns whether it is a hole: a step that needs no mask."""
+    """Stores a step's words and its entry. Returns that entry."""
     padded: tl.constexpr = 256 if rule.held.tile > 128 else rule.held.tile
     offsets, word = tl.arange(0, padded)[:, None], tl.arange(0, WORDS_PER_ROW)[None, :]
     rows = own.line * rule.held.tile + tl.minimum(offsets, rule.held.tile - 1)
@@ -32,16 +32,29 @@ def _evaluate(plan: Plan, rule: Rule, own: LineId, place: tl.tensor, step: tl.te
     tl.store(words_at(plan, rule, own.plan_line, place) + offsets * WORDS_PER_ROW + word, words, stored)
     entry = tl.where(is_masked, step, tl.where(found == _KEPT, ~step, _EMPTY))
     tl.store(step_at(plan, own.plan_line, 1, 0) + place, entry)
-    return ~is_masked
+    return entry
+
+
+@triton.jit
+def decide_in_order(plan: Plan, rule: Rule, own: LineId, undecided: tl.tensor, full: tl.tensor) -> tl.tuple:
+    """Evaluates all the undecided steps, and keeps their order. Returns the new counts of masked and full ones."""
+    masked = 0
+    for place in range(undecided):
+        entry = _evaluate(plan, rule, own, masked, tl.load(step_at(plan, own.plan_line, 1, 0) + place))
+        is_full = (entry < 0) & (entry != _EMPTY)
+        tl.store(step_at(plan, own.plan_line, 0, full), ~entry, is_full)
+        masked, full = masked + (entry >= 0).to(tl.int32), full + is_full.to(tl.int32)
+    tl.debug_barrier()
+    return masked, full
 
 
 @triton.jit
 def decide(plan: Plan, rule: Rule, own: LineId, first: tl.tensor, undecided: tl.tensor, stride: tl.tensor) -> tl.tensor:
-    """Evaluates every `stride`-th undecided step, and counts the holes among them."""
+    """Evaluates every `stride`-th undecided step, and counts the holes among them: steps that need no mask."""
     holes = 0
     for place in range(first, undecided, stride):
         step = tl.load(step_at(plan, own.plan_line, 1, 0) + place)
-        holes += _evaluate(plan, rule, own, place, step).to(tl.int32)
+        holes += (_evaluate(plan, rule, own, place, step) < 0).to(tl.int32)
     tl.debug_barrier()
     return holes
 

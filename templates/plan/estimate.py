@@ -16,6 +16,7 @@ from flexind.templates.problem import Problem
 
 _TILE = 128
 _MOST_SAMPLES = 32
+_LONG_EDGE = 512
 
 
 class Line(NamedTuple):
@@ -65,6 +66,23 @@ def middle_line(problem: Problem) -> Line:
     every = -(-steps // _MOST_SAMPLES)
     kinds = [outline.keeps(queries, range(kv_len)[first:][:_TILE]) for first in range(0, kv_len, every * _TILE)]
     return Line(kinds.count(True) * every, kinds.count(None) * every)
+
+
+def has_undecided_edge(problem: Problem, *, holds_keys: bool) -> bool:
+    """Whether the first or last line is long and masked throughout, as by sinks, global tokens or a ragged end."""
+    lengths = [range(problem.sizes.hint(length)) for length in (problem.q_len, problem.kv_len)]
+    held, stepped = lengths[::-1] if holds_keys else lengths
+    if len(stepped) < _LONG_EDGE:
+        return False
+    outline = Outline(problem)
+
+    def undecided(line: range, first: int) -> bool:
+        sides = (line, stepped[first:][:_TILE])
+        keeps = outline.keeps(*(sides[::-1] if holds_keys else sides))
+        return keeps is None or (keeps and holds_keys and len(line) < _TILE)
+
+    edges = (held[:_TILE], held[held[-1] // _TILE * _TILE :])
+    return any(all(undecided(line, len(stepped) * thirds // 3) for thirds in (1, 2)) for line in edges)
 
 
 def short_span(problem: Problem, tile: int, most: int) -> int | None:

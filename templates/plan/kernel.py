@@ -5,7 +5,7 @@ import triton.language as tl
 
 from flexind.templates.mods.triton import BoundMod
 from flexind.templates.overlap import follow_previous_kernel
-from flexind.templates.plan.deciding import close_ranks, decide
+from flexind.templates.plan.deciding import close_ranks, decide, decide_in_order
 from flexind.templates.plan.layout import RECORD, Plan, line_in_set, write_record
 from flexind.templates.plan.listing import list_steps, rank_of
 from flexind.templates.plan.words import Rule
@@ -32,10 +32,7 @@ def plan_line(
     rank = rank_of(plan, rule, lists, own)
     masked, full = list_steps(plan, rule, bounds, lists, own)
     if tallies is None:
-        holes = decide(plan, rule, own, 0, masked, 1)
-        if holes > 0:
-            full = close_ranks(plan, rule, own, masked, masked - holes, full)
-        masked -= holes
+        masked, full = decide_in_order(plan, rule, own, masked, full)
     else:
         tl.store(tallies + own.plan_line, 0)
     write_record(plan, own, rank, masked, full)

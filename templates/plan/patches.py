@@ -71,7 +71,7 @@ def choose(problem: Problem, tiling: Tiling) -> tuple[Patches, Patches] | tuple[
         return None, None
     length = int(problem.q_len)
     widths = [width for width in _divisors_of_keys(problem.mask_mod) if width >= 64 and length % width == 0]
-    if not (widths and _uses_every_key(outline := Outline(problem), length)):
+    if not (widths and _is_local(outline := Outline(problem), length)):
         return None, None
     block = problem.blocks[1] or length
     options = (option for width in widths for option in _options(outline, tiling, length // width, width, block))
@@ -81,10 +81,13 @@ def choose(problem: Problem, tiling: Tiling) -> tuple[Patches, Patches] | tuple[
     return (stepped, held) if tiling.holds_keys else (held, stepped)
 
 
-def _uses_every_key(outline: Outline, length: int) -> bool:
-    """A patch also loads keys beside those that it keeps, and padding that no line lists may hold NaN."""
-    ends = (range(1), range(length - 1, length))
-    return outline.is_fixed and all(outline.keeps(end, end) for end in ends)
+def _is_local(outline: Outline, length: int) -> bool:
+    """Whether the first and last queries keep their own keys, and not each other's.
+
+    A patch also loads keys beside those that it keeps, and padding may hold NaN. Global tokens make full blocks.
+    """
+    pairs = itertools.product((range(1), range(length - 1, length)), repeat=2)
+    return outline.is_fixed and all(outline.keeps(query, key) is (query == key) for query, key in pairs)
 
 
 def _divisors_of_keys(mask: Mod) -> set[int]:
