@@ -9,6 +9,7 @@ import triton
 from triton._C.libtriton import ir
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language._core import builtin, shared_memory_descriptor
+from triton.experimental.gluon.language._semantic import GluonCallerContext
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
 VERSION = tuple(int(part) for part in triton.__version__.split(".")[:2])
@@ -54,6 +55,12 @@ def _mend_loop_bounds(interpreter: Any) -> None:
 def _reduce_add(descriptor: Any, coordinates: Any, buffer: Any, _semantic: Any = None) -> None:
     where = _semantic._convert_to_ir_values(coordinates, require_i64=False)
     _semantic.builder.create_async_tma_reduce(ir.DESCRIPTOR_REDUCE_KIND.ADD, descriptor.handle, where, buffer.handle)
+
+
+@builtin
+def share_functions_with_workers(_semantic: Any = None, _generator: Any = None) -> None:
+    """Gluon names a function by its workers' warps, and would translate it again for the default partition."""
+    _generator.caller_context = GluonCallerContext(_semantic.builder.options.num_warps)
 
 
 # Gluon's names. The old ones raise in later versions.

@@ -28,7 +28,7 @@ from flexind.templates.hopper.scores import Place, Scores, add_to_table, mask_wo
 from flexind.templates.hopper.tiles import ROWS
 from flexind.templates.mods.triton import BoundMod
 from flexind.templates.overlap import follow_previous_kernel
-from flexind.templates.triton_compat import thread_barrier
+from flexind.templates.triton_compat import share_functions_with_workers, thread_barrier
 
 CONSUMERS = gl.constexpr(2)
 
@@ -141,6 +141,32 @@ def _step(
 
 
 @gluon.jit
+def _line(
+    outputs: Outputs,
+    rings: Rings,
+    buffers: Buffers,
+    before: Counts,
+    state: gl.tuple,
+    job: Job,
+    end: gl.tensor,
+    scores: Scores,
+    score_grad: BoundMod,
+    config: BackwardConfig,
+    consumer: gl.constexpr,
+) -> gl.tuple:
+    """One head's steps. The job's last step is the one before `end`."""
+    for masked in gl.static_range(1, -1, -1):
+        # Addresses that are hoisted out of the loop spill.
+        for number in tl.range(0 if masked else job.masked, job.masked if masked else job.length, disable_licm=True):
+            counts = Counts(before.key_slots, before.value_slots, before.steps + number)
+            last = counts.steps == end - 1
+            state = _step(
+                outputs, rings, buffers, counts, state, job, number, last, scores, score_grad, config, consumer, masked
+            )
+    return state
+
+
+@gluon.jit
 def _another_piece(
     outputs: Outputs,
     number: gl.constexpr,
@@ -189,27 +215,8 @@ def _consumer(
         state = (tiles.zeros_like(outputs.grad_key), tiles.zeros_like(outputs.grad_value), nothing)
         end = steps + job.length * config.heads_per_job
         for _head in range(config.heads_per_job):
-            for masked in gl.static_range(1, -1, -1):
-                # Addresses that are hoisted out of the loop spill.
-                for number in tl.range(
-                    0 if masked else job.masked, job.masked if masked else job.length, disable_licm=True
-                ):
-                    counts, is_last = Counts(keys, values, steps + number), steps + number == end - 1
-                    state = _step(
-                        outputs,
-                        rings,
-                        buffers,
-                        counts,
-                        state,
-                        job,
-                        number,
-                        is_last,
-                        scores,
-                        score_grad,
-                        config,
-                        consumer,
-                        masked,
-                    )
+            counts = Counts(keys, values, steps)
+            state = _line(outputs, rings, buffers, counts, state, job, end, scores, score_grad, config, consumer)
             steps += job.length
         ring.release(rings.key, keys, True)
         _send_last_piece(outputs, buffers.staging, job, state[2], config, consumer)
@@ -231,6 +238,7 @@ def backward(
     first = Buffers(both, gl.allocate_shared_memory(gl.float32, [ROWS, ROWS], gl.NVMMASharedLayout(128, 32)))
     second = Buffers(both, gl.allocate_shared_memory(gl.float32, [ROWS, ROWS], gl.NVMMASharedLayout(128, 32)))
     follow_previous_kernel()
+    share_functions_with_workers()
     gl.warp_specialize(
         [
             (_consumer, (outputs, rings, first, scores, score_grad, config, 0)),

@@ -17,6 +17,7 @@ from flexind.templates.hopper.softmax import Softmax
 from flexind.templates.hopper.tiles import ROWS
 from flexind.templates.overlap import follow_previous_kernel
 from flexind.templates.plan.layout import Plan
+from flexind.templates.triton_compat import share_functions_with_workers
 
 _FEW_MASKED_STEPS = gl.constexpr(4)
 
@@ -84,12 +85,12 @@ def _loader(
 
 
 @gluon.jit
-def _place(job: Job, column: gl.tensor, config: ForwardConfig, consumer: gl.constexpr) -> Place:
+def _place(job: Job, column: gl.tensor, config: ForwardConfig, consumer: gl.tensor) -> Place:
     return Place(job.b, job.h, (job.line * config.consumers + consumer) * ROWS, column)
 
 
 @gluon.jit
-def _query_tile(rings: Inputs, at: Cursor, config: ForwardConfig, consumer: gl.constexpr) -> gl.tuple:
+def _query_tile(rings: Inputs, at: Cursor, config: ForwardConfig, consumer: gl.tensor) -> gl.tuple:
     return tiles.at(rings.query.tiles, ring.held_slot(rings.query, at.jobs - 1, at.steps) * config.consumers + consumer)
 
 
@@ -101,7 +102,7 @@ def _start_output(
     out: gl.tuple,
     wanted: gl.tensor,
     config: ForwardConfig,
-    consumer: gl.constexpr,
+    consumer: gl.tensor,
 ) -> gl.tuple:
     if config.take_turns:
         ring.await_signal(consumer)
@@ -117,7 +118,7 @@ def _start_scores(
     wanted: gl.tensor,
     scores: Scores,
     config: ForwardConfig,
-    consumer: gl.constexpr,
+    consumer: gl.tensor,
 ) -> gl.tuple:
     key = tiles.at(rings.key.tiles, ring.acquire(rings.key, at.steps, wanted))
     # An empty line's step lies past the end, and the final turn's is stale.
@@ -144,7 +145,7 @@ def _any_turn(
     out: gl.tuple,
     scores: Scores,
     config: ForwardConfig,
-    consumer: gl.constexpr,
+    consumer: gl.tensor,
 ) -> gl.tuple:
     """The first turn has no last step and the final turn no next one: those products are of stale tiles, and unused."""
     adding = _start_output(rings, at, state, out, at.steps > 0, config, consumer)
@@ -193,7 +194,7 @@ def _inner_turn(
     out: gl.tuple,
     scores: Scores,
     config: ForwardConfig,
-    consumer: gl.constexpr,
+    consumer: gl.tensor,
     masked: gl.constexpr,
 ) -> gl.tuple:
     """A turn within a job."""
@@ -215,7 +216,7 @@ def _inner_turn(
 
 @gluon.jit
 def _consumer(
-    outputs: Outputs, rings: Inputs, scores: Scores, config: ForwardConfig, buffers: gl.tuple, consumer: gl.constexpr
+    outputs: Outputs, rings: Inputs, scores: Scores, config: ForwardConfig, buffers: gl.tuple, consumer: gl.tensor
 ) -> None:
     """Each turn adds the last step's output and weighs the next step's scores, while the other consumers multiply.
 
@@ -254,7 +255,8 @@ def _member(
     number: gl.constexpr,
 ) -> None:
     if number < config.consumers:
-        _consumer(outputs, rings, scores, config, buffers[number], number)
+        # As a tensor, the number lets the consumers share one translation. Inlining makes it a constant again.
+        _consumer(outputs, rings, scores, config, buffers[number], gl.to_tensor(number))
     else:
         _loader(inputs, rings, jobs, scores.plan, config, scores.positional)
 
@@ -272,6 +274,7 @@ def forward(inputs: Inputs, outputs: Outputs, jobs: Queue, scores: Scores, confi
     for _consumer_number in gl.static_range(config.consumers):
         buffers += (forward_ends.output_buffers(outputs.out, config.output_buffers),)
     follow_previous_kernel()
+    share_functions_with_workers()
     gl.warp_specialize(
         [(_member, (inputs, outputs, rings, buffers, jobs, scores, config, number)) for number in team.numbers],
         team.warps,

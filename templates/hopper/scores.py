@@ -43,7 +43,7 @@ class Place(NamedTuple):
 
 
 @gluon.jit
-def mask_words(scores: Scores, job: Job, h: gl.tensor, place: gl.tensor, consumer: gl.constexpr) -> gl.tensor:
+def mask_words(scores: Scores, job: Job, h: gl.tensor, place: gl.tensor, consumer: gl.tensor) -> gl.tensor:
     """This consumer's words for the step at `place`."""
     rows, word = lanes.grid(scores.rule.stepped.tile)
     rows += consumer * ROWS

@@ -25,6 +25,7 @@ from flexind.templates.hopper.scores import Place, Scores, mask_words, start_pro
 from flexind.templates.hopper.tiles import ROWS
 from flexind.templates.mods.triton import BoundMod
 from flexind.templates.overlap import follow_previous_kernel
+from flexind.templates.triton_compat import share_functions_with_workers
 
 
 @gluon.jit
@@ -165,6 +166,7 @@ def backward(
     handed = gl.allocate_shared_memory(inputs.key[0].dtype, [2, ROWS, ROWS], gl.NVMMASharedLayout(128, 16))
     first, second = tiles.one_buffer(outputs.grad_value[0]), tiles.one_buffer(outputs.grad_key[0])
     follow_previous_kernel()
+    share_functions_with_workers()
     gl.warp_specialize(
         [
             (_value_consumer, (outputs, rings, handed, first, scores, score_grad, config)),
