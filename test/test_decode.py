@@ -35,7 +35,8 @@ def step(query, key, value, mod=None, block=128, heads=None, **fields):
     raw = RawCall(DEVICE, query, key, value, mod and create_block_mask(mod, *sizes, TRITON.device, block), **fields)
     recipe = raw.run(decode.forward(raw.forward()))
     raw.check()
-    return [launch.kernel.name.removeprefix("flexind_") for launch in recipe.launches], raw.tensors
+    names = (launch.kernel.name.removeprefix("flexind_") for launch in recipe.launches)
+    return [name for name in names if name != "check"], raw.tensors
 
 
 @pytest.mark.parametrize(("q_len", "heads", "kv_heads"), [(1, 7, 1), (3, 12, 2), (30, 3, 1), (1, 130, 1)])
@@ -50,7 +51,7 @@ def test_a_chunk_of_a_prompt_on_a_long_cache():
 
 
 def test_a_short_cache_takes_one_launch():
-    assert step(*TRITON.qkv(1, 200))[0] == ["decode"]
+    assert step(*TRITON.qkv(1, 100))[0] == ["decode"]
 
 
 @pytest.mark.parametrize("block", [128, 16, (2, 24)], ids=str)

@@ -46,7 +46,8 @@ def test_dtypes(dtype):
 def test_head_dims(qk_dim, v_dim):
     query, key, _ = TRITON.qkv(70, heads=1, head_dim=qk_dim, dtype=torch.float16)
     recipe = train(query, key, TRITON.randn(1, 1, 70, v_dim, dtype=torch.float16))
-    assert recipe.config.value is None if qk_dim + v_dim <= 256 else recipe.config.value or qk_dim + v_dim <= 320
+    if qk_dim + v_dim != 320:  # Only sm_90 holds both gradients of these.
+        assert (recipe.config.value is not None) == (qk_dim + v_dim > 256)
 
 
 @pytest.mark.parametrize("block", [(16, 16), (40, 1), (128, 32), (50, 27), (3, 100), (2048, 1500)], ids=str)

@@ -36,15 +36,17 @@ def decode_config(device: Device, shape: Shape, heads: int, queries: int, *, rag
         warps=widest.warps if rows == widest.held else 4,
         access="pointers" if widest.access == "tensor_maps" else widest.access,
     )
-    tiling, programs = fitted(device, replace(shape, q_block=None), Pass.OUT, wanted), 2
+    tiling = fitted(device, replace(shape, q_block=None), Pass.OUT, wanted)
+    # Ragged lines leave rests beside their whole shares, and those need room too.
+    programs = 1.5 if ragged and tiling.held > SMALLEST_TILE else 2
     if device.arch == "sm_90" and shape.itemsize == 2 and tiling.held < 64:
-        tiling, programs = _for_hopper(shape, tiling, ragged=ragged, bare=bare)
+        tiling, programs = _for_hopper(shape, tiling, programs, ragged=ragged, bare=bare)
     packs = -(-heads // tiling.held)
     heads = -(-heads // packs)
-    return DecodeConfig(tiling, heads, min(queries, tiling.held // heads), programs * device.multiprocessors)
+    return DecodeConfig(tiling, heads, min(queries, tiling.held // heads), int(programs * device.multiprocessors))
 
 
-def _for_hopper(shape: Shape, tiling: Tiling, *, ragged: bool, bare: bool) -> tuple[Tiling, int]:
+def _for_hopper(shape: Shape, tiling: Tiling, programs: float, *, ragged: bool, bare: bool) -> tuple[Tiling, float]:
     """And the programs for each multiprocessor. Fewer mean less to merge, but must keep enough bytes in flight."""
     if ragged and bare and tiling.held == SMALLEST_TILE and shape.key_bytes <= 1024:
         # Here programs begin and end all the time. Many small ones fit side by side, and read while others wait.
@@ -52,7 +54,6 @@ def _for_hopper(shape: Shape, tiling: Tiling, *, ragged: bool, bare: bool) -> tu
             return replace(tiling, warps=2), 3
         return replace(tiling, warps=1, stepped=min(tiling.stepped, 32 if shape.key_bytes <= 256 else 16)), 4
     if tiling.stepped * shape.key_bytes <= _STEP_BYTES // 2:
-        # Ragged lines leave rests beside their whole shares, and those need room too.
-        return replace(tiling, vendor_options=(("maxnreg", 168),)), 2 if ragged else 3
+        return replace(tiling, vendor_options=(("maxnreg", 168),)), programs if ragged else 3
     gathers = shape.kv_block is not None and shape.kv_block < tiling.stepped
-    return tiling, 1 if bare and shape.light and tiling.stepped >= 64 and not (ragged or gathers) else 2
+    return tiling, 1 if bare and shape.light and tiling.stepped >= 64 and not (ragged or gathers) else programs

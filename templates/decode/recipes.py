@@ -14,12 +14,13 @@ from flexind.templates.decode.kernels import Partials, Task
 from flexind.templates.decode.work import divide, merging_for, number, pools
 from flexind.templates.entry import Value, triton_launch, view
 from flexind.templates.launch import Recipe
+from flexind.templates.mods.program import in_order
 from flexind.templates.mods.ranges import Domain
 from flexind.templates.mods.rectangles import rectangle_tests
 from flexind.templates.mods.triton import BoundMod, bind_nodes
 from flexind.templates.overlap import can_overlap
 from flexind.templates.portable import arguments
-from flexind.templates.portable.config import Pass, Shape, variants
+from flexind.templates.portable.config import Pass, Shape, loads, variants
 from flexind.templates.portable.errors import checked_launch
 from flexind.templates.portable.forward_kernel import Inputs
 from flexind.templates.portable.listing import with_lists
@@ -29,7 +30,9 @@ from flexind.templates.problem import FEW_QUERIES, Forward, Problem, Unsupported
 from flexind.templates.steps import Steps
 from flexind.templates.tensor import Size, Tensor, ceil_div
 
-_CHUNK_TILE, _CHUNK_IDLE, _CHUNK_KEYS = 128, 3, 2048
+_CHUNK_TILE = 128
+"""The queries that one program of the other templates takes."""
+_LEAST_CHUNK_KEYS = 2048
 
 
 def forward(call: Forward, config: DecodeConfig | None = None) -> Recipe:
@@ -64,8 +67,9 @@ def _prepared(problem: Problem) -> tuple[Problem, Steps]:
 def _is_narrow_chunk(problem: Problem) -> bool:
     """Whether the other templates, which do not split keys, would leave most of the device idle for long."""
     tiles = problem.batch * problem.heads * ceil_div(problem.q_len, _CHUNK_TILE)
-    claims = (_CHUNK_IDLE * tiles <= problem.device.multiprocessors, problem.kv_len >= _CHUNK_KEYS)
-    return not problem.batch_invariant and all(map(problem.sizes.known, (*claims, problem.kv_len >= 4 * problem.q_len)))
+    idle = problem.sizes.known(3 * tiles <= problem.device.multiprocessors)
+    long = all(problem.sizes.known(problem.kv_len >= least) for least in (_LEAST_CHUNK_KEYS, 4 * problem.q_len))
+    return idle and long and not problem.batch_invariant
 
 
 def _default_config(problem: Problem) -> DecodeConfig:
@@ -75,7 +79,17 @@ def _default_config(problem: Problem) -> DecodeConfig:
 
 
 def _scoring(problem: Problem, config: DecodeConfig) -> Scoring:
-    return arguments.scoring(problem)._replace(masks_ahead=config.tiling.held < 64, sieve=_sieve(problem))
+    return arguments.scoring(problem)._replace(masking=_masking(problem, config), sieve=_sieve(problem))
+
+
+def _masking(problem: Problem, config: DecodeConfig) -> str:
+    """With few queries torch lists every block as partial, so a paged mask looks up each page that is read."""
+    if problem.mask_mod is None or config.tiling.held >= 64:
+        return "late"
+    by_key = {load for load in loads(problem.mask_mod) if "kv" in load.depends_on}
+    # Triton would share its stages out among the links of a chain of loads.
+    simple = all(not load.depends_on & {"h", "q"} and by_key.isdisjoint(in_order(load.args)) for load in by_key)
+    return "always" if by_key and simple else "early"
 
 
 def _sieve(problem: Problem) -> BoundMod | None:

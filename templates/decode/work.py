@@ -90,7 +90,7 @@ def _pooled(problem: Problem, config: DecodeConfig, lines: Size, sharers: Size, 
 def merging_for(problem: Problem, work: Work, rows: int) -> tuple[Merging, int]:
     """And the warps of a merging program. Few are best, since each repeats the same arithmetic on indices."""
     dim = power_of_two_from(problem.v_dim)
-    lanes = min(4 * _SUMS_PER_WARP // dim, 64)
-    slots = min(power_of_two_from(work.usual_jobs), lanes)
-    rows_at_once = lanes // slots if work.splitting.pooled and rows > 4 else 1
+    slots = min(power_of_two_from(work.usual_jobs), 8 * _SUMS_PER_WARP // dim, 128)
+    # Each program of a pooled merge measures all lines, so there should not be one for each of many rows.
+    rows_at_once = min(max(4 * _SUMS_PER_WARP // (slots * dim), 1), 4) if work.splitting.pooled and rows > 4 else 1
     return Merging(rows_at_once, slots), max(1, rows_at_once * slots * dim // _SUMS_PER_WARP)

@@ -82,9 +82,7 @@ class Shape:
         tensor_cores = dtype.itemsize == 2 or precision(problem) != "ieee"
         mod_tiles = _tile_loads(problem.score_mod) + min(_tile_loads(problem.mask_mod), 1)
         dims = sum(part_widths(problem.qk_dim)), sum(part_widths(problem.v_dim))
-        light = problem.score_mod is None and not any(
-            load.depends_on & {"q", "kv"} for load in _loads(problem.mask_mod)
-        )
+        light = problem.score_mod is None and not any(load.depends_on & {"q", "kv"} for load in loads(problem.mask_mod))
         split = precision(problem) == "bf16x6"
         keeps_scores = score_grad is not None and "score" in score_grad.depends_on
         return cls(*dims, dtype.itemsize, tensor_cores, q_block, kv_block, mod_tiles, light, keeps_scores, split)
@@ -131,12 +129,12 @@ def precision(problem: Problem) -> str:
     return "bf16x6" if device.vendor is Vendor.NVIDIA and max(problem.qk_dim, problem.v_dim) <= 256 else "ieee"
 
 
-def _loads(mod: Mod | None) -> list[Node]:
+def loads(mod: Mod | None) -> list[Node]:
     return [node for node in in_order(mod.roots if mod else ()) if node.op == "load"]
 
 
 def _tile_loads(mod: Mod | None) -> int:
-    return sum("score" in node.depends_on or {"q", "kv"} <= node.depends_on for node in _loads(mod))
+    return sum("score" in node.depends_on or {"q", "kv"} <= node.depends_on for node in loads(mod))
 
 
 def nvidia(device: Device, shape: Shape, kind: Pass) -> Tiling:

@@ -13,7 +13,7 @@ from flexind.templates.portable.scores import (
     Scoring,
     fault_status,
     finite_or_zero,
-    mask_ahead,
+    mask_early,
     masked_scores,
     mod_indices,
     sieved,
@@ -83,8 +83,8 @@ def attend(
         bad |= step.bad
         at, keys = mod_indices(queries, step.lanes, False), sieved(scoring, step, queries.start, last_query)
         kept = None
-        if scoring.masks_ahead:
-            kept, faults = mask_ahead(scoring, at, step, faults)
+        if scoring.masking != "late":
+            kept, faults = mask_early(scoring, at, step, faults)
         products = tiles.inner_products(inputs.query, query, inputs.key, tiles.load(inputs.key, keys), scoring)
         scores, faults = masked_scores(scoring, products, at, step, faults, kept)
         higher = tl.maximum(peak, tl.max(scores, 1))

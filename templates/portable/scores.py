@@ -29,8 +29,11 @@ class Scoring(NamedTuple):
     mask_mod: Value
     score_faults: Value
     mask_faults: Value
-    masks_ahead: Value = False
-    """The mask is evaluated while the keys arrive. That takes a register a score, so it is for few rows."""
+    masking: Value = "late"
+    """Or "early", while the keys arrive, which takes a register a score. Or "always": early, and on full blocks too.
+
+    Triton fetches what a mask loads together with the keys, but only if no branch surrounds it.
+    """
     sieve: Value = None
     """Bounds the mask on a range of queries, so that keys which it surely drops are not read."""
 
@@ -74,13 +77,12 @@ def _unmasked(
 
 
 @triton.jit
-def mask_ahead(scoring: Scoring, at: Indices, step: Step, faults: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def mask_early(scoring: Scoring, at: Indices, step: Step, faults: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """The `kept` of `masked_scores`."""
     kept = tl.full([faults.shape[0], step.lanes.index.shape[0]], True, tl.int1)
-    if scoring.mask_mod is not None:  # noqa: SIM102 (one test is made by the compiler, the other by the kernel)
-        if step.partial:
-            unmasked, faults = _unmasked(scoring, at, step, kept, faults)
-            kept &= unmasked
+    if scoring.masking == "always" or step.partial:
+        unmasked, faults = _unmasked(scoring, at, step, kept, faults)
+        kept &= unmasked
     return kept & step.lanes.live[None, :], faults
 
 
