@@ -11,6 +11,8 @@ from typing import Any, TypeVar
 
 from torch._inductor.async_compile import get_compile_threads
 
+from flexind.fallbacks.deep_calls import call_deeply
+
 T = TypeVar("T")
 
 # A job needs the GIL for a moment after each of its many native calls, and would wait Python's usual 5 ms for it.
@@ -29,7 +31,7 @@ class _Threads:
     def submit(self, job: Callable[..., T], *arguments: Any) -> Future[T]:
         with self._lock:
             self._pool = self._pool or ThreadPoolExecutor(get_compile_threads(), thread_name_prefix="flexind_compile")
-            future = self._pool.submit(job, *arguments)
+            future = self._pool.submit(call_deeply, job, *arguments)
             self.unfinished += 1
             if self.unfinished == 1:
                 self._usual_seconds = sys.getswitchinterval()

@@ -67,7 +67,7 @@ class Backend:
         with compat.tangents_like_outputs(), compat.few_full_collections():
             for device in {one.device for one in example_inputs if isinstance(one, torch.Tensor) and one.is_cuda}:
                 _warm_up(device)
-            return inductor(graph, example_inputs)
+            return fallbacks.call_deeply(inductor, graph, example_inputs)
 
     def reset(self) -> None:
         from torch._inductor.cudagraph_trees import reset_cudagraph_trees
