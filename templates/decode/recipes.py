@@ -7,7 +7,7 @@ from dataclasses import replace
 import sympy
 
 from flexind.templates.decode import kernels
-from flexind.templates.decode.config import DecodeConfig, decode_config
+from flexind.templates.decode.config import DecodeConfig, Demand, decode_config
 from flexind.templates.decode.groups import with_group_lists
 from flexind.templates.decode.jobs import Packing
 from flexind.templates.decode.kernels import Partials, Task
@@ -33,6 +33,7 @@ from flexind.templates.tensor import Size, Tensor, ceil_div
 _CHUNK_TILE = 128
 """The queries that one program of the other templates takes."""
 _LEAST_CHUNK_KEYS = 2048
+_BRIEF_KEYS = 1024
 
 
 def forward(call: Forward, config: DecodeConfig | None = None) -> Recipe:
@@ -73,9 +74,12 @@ def _is_narrow_chunk(problem: Problem) -> bool:
 
 
 def _default_config(problem: Problem) -> DecodeConfig:
-    queries = min(problem.sizes.hint(problem.q_len), problem.sparsity.q_block if problem.sparsity else FEW_QUERIES)
+    hint = problem.sizes.hint
+    queries = min(hint(problem.q_len), problem.sparsity.q_block if problem.sparsity else FEW_QUERIES)
+    occupied = hint(problem.batch * problem.kv_heads) / problem.device.multiprocessors
+    brief = 0.35 < occupied < 0.75 and hint(problem.kv_len) <= _BRIEF_KEYS and not problem.batch_invariant
     bare = problem.score_mod is None and problem.key.dtype == problem.query.dtype
-    return decode_config(problem.device, Shape.of(problem), problem.group, queries, ragged=pools(problem), bare=bare)
+    return decode_config(problem.device, Shape.of(problem), Demand(problem.group, queries, pools(problem), bare, brief))
 
 
 def _scoring(problem: Problem, config: DecodeConfig) -> Scoring:
