@@ -45,6 +45,12 @@ def test_groups_and_queries(q_len, heads, kv_heads):
     assert launches == ["decode", "decode_merge"]
 
 
+def test_many_jobs_are_merged_in_slices_of_columns():
+    raw = RawCall(dataclasses.replace(DEVICE, multiprocessors=16), *TRITON.qkv(1, 1100, heads=1, head_dim=192))
+    assert raw.run(decode.forward(raw.forward())).launches[-1].grid == (2,)
+    raw.check()
+
+
 def test_a_chunk_of_a_prompt_on_a_long_cache():
     launches, _ = step(*TRITON.qkv(70, 2048, heads=1), lambda b, h, q, kv: (kv <= q + 600) & (kv >= q))
     assert launches == ["decode", "decode_merge"]

@@ -24,7 +24,7 @@ from flexind.templates.portable import tiles
 from flexind.templates.portable.errors import Errors, report
 from flexind.templates.portable.forward_kernel import Results, Softmax, attend, write_results
 from flexind.templates.portable.scores import MASKED, finite_or_zero
-from flexind.templates.portable.tiles import Lanes
+from flexind.templates.portable.tiles import Lanes, Matrix
 from flexind.templates.portable.walk import Walk
 
 
@@ -86,10 +86,12 @@ def decode(task: Task, splitting: Splitting, overlapped: tl.constexpr, errors: E
 
 
 class Merging(NamedTuple):
-    """What a merging program reads at once. Both are powers of two."""
+    """What a merging program reads at once."""
 
     rows: Value
     slots: Value
+    slices: Value
+    """A row's columns are shared out among so many programs. The matrices are as wide as one slice."""
 
 
 @triton.jit
@@ -111,6 +113,43 @@ def _fold_slots(
     return Softmax(peak, softmax.mass * decay + tl.sum(masses * factors, 0), weighted)
 
 
+class Band(NamedTuple):
+    """The rows of a line that one program merges, and where their later jobs left them."""
+
+    line: Value
+    sharer: Value
+    first_row: Value
+    second_slot: Value
+    jobs: Value
+
+
+@triton.jit
+def _merge_band(
+    results: Results,
+    partials: Partials,
+    to_log2: tl.constexpr,
+    walk: Walk,
+    packing: Packing,
+    band: Band,
+    merging: Merging,
+    overlapped: tl.constexpr,
+) -> None:
+    queries, _ = packed_lanes(packing, walk, band.line, band.sharer, band.first_row + tl.arange(0, merging.rows))
+    lanes = tl.arange(0, merging.slots * merging.rows)
+    rows = band.first_row + lanes % merging.rows
+    live = packed_lanes(packing, walk, band.line, band.sharer, rows)[0].live
+    dtype: tl.constexpr = partials.peak.base.dtype.element_ty
+    peak, mass = tl.full([merging.rows], MASKED, dtype), tl.zeros([merging.rows], dtype)
+    softmax = Softmax(peak, mass, tiles.zeros(partials.weighted, merging.rows, dtype))
+    follow_previous_kernel(overlapped)
+    for start in range(0, band.jobs, merging.slots):
+        rank = start + lanes // merging.rows
+        slots = tl.where(rank == 0, band.line, band.second_slot + rank - 1)
+        places = Lanes(band.sharer, rows, band.line, slots, (rank < band.jobs) & live)
+        softmax = _fold_slots(softmax, partials, places, merging, to_log2)
+    write_results(results, queries, softmax, to_log2)
+
+
 @triton.jit
 def merge(
     results: Results,
@@ -130,30 +169,24 @@ def merge(
         # The lists were complete before any job let this kernel start. The fence drops older copies from the L1 cache.
         tl.inline_asm_elementwise("fence.acq_rel.gpu; mov.b32 $0, 0;", "=r,~{memory}", [], tl.int32, False, 1)
     bands: tl.constexpr = (packing.heads * walk.held.tile + merging.rows - 1) // merging.rows
-    first_row, pair = tl.program_id(0) % bands * merging.rows, tl.program_id(0) // bands
+    column, place = tl.program_id(0) % merging.slices * results.out.dim, tl.program_id(0) // merging.slices
+    first_row, pair = place % bands * merging.rows, place // bands
     sharer, helper = pair % packing.sharers, pair // packing.sharers * (1 if splitting.pooled else splitting.shares - 1)
     job, jobs = helper_job(packing, walk, splitting, helper), tl.zeros_like(helper)
     if (job.line < packing.lines) & (job.rank == 1):
         jobs = split_line(splitting, job, open_numbered(packing, walk, job.line))[1]
-    if jobs <= 1:
+    if jobs > 1:
+        # Triton can pass a matrix on, but neither assign nor return one.
+        _merge_band(
+            Results(Matrix(results.out.base + column * results.out.strides[3], *results.out[1:]), *results[1:]),
+            Partials(partials.peak, partials.mass, Matrix(partials.weighted.base + column, *partials.weighted[1:])),
+            to_log2,
+            walk,
+            packing,
+            Band(job.line, sharer, first_row, packing.lines + helper, jobs),
+            merging,
+            overlapped,
+        )
+    elif tl.program_id(0) == 0:
         # Whatever follows this kernel counts on the jobs having ended too.
-        if tl.program_id(0) == 0:
-            follow_previous_kernel(overlapped)
-        return
-    queries, _ = packed_lanes(packing, walk, job.line, sharer, first_row + tl.arange(0, merging.rows))
-    lanes = tl.arange(0, merging.slots * merging.rows)
-    rows = first_row + lanes % merging.rows
-    live = packed_lanes(packing, walk, job.line, sharer, rows)[0].live
-    dtype: tl.constexpr = partials.peak.base.dtype.element_ty
-    softmax = Softmax(
-        tl.full([merging.rows], MASKED, dtype),
-        tl.zeros([merging.rows], dtype),
-        tiles.zeros(partials.weighted, merging.rows, dtype),
-    )
-    follow_previous_kernel(overlapped)
-    for start in range(0, jobs, merging.slots):
-        rank = start + lanes // merging.rows
-        slots = tl.where(rank == 0, job.line, packing.lines + helper + rank - 1)
-        places = Lanes(sharer, rows, job.line, slots, (rank < jobs) & live)
-        softmax = _fold_slots(softmax, partials, places, merging, to_log2)
-    write_results(results, queries, softmax, to_log2)
+        follow_previous_kernel(overlapped)

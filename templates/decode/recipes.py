@@ -113,6 +113,10 @@ def _partials(problem: Problem, scratch: Partials, *, writes: bool) -> Partials:
     return Partials(peak, mass, weighted)
 
 
+def _first_slice(tensor: Tensor, slices: int) -> Tensor:
+    return replace(tensor, sizes=(*tensor.sizes[:3], tensor.sizes[3] // slices))
+
+
 def _partial_scratch(problem: Problem, *sizes: Size) -> Partials:
     dtype = score_dtype(problem.query.dtype)
     peak, mass = (Tensor.contiguous(f"partial_{name}", dtype, sizes) for name in ("peak", "mass"))
@@ -150,9 +154,10 @@ def _attention_steps(call: Forward, config: DecodeConfig) -> Steps:
     if scratch is None:
         return steps
     merging, warps = merging_for(problem, work, rows)
+    out, weighted = (_first_slice(tensor, merging.slices) for tensor in (call.out, scratch.weighted))
     tree = {
-        "results": results,
-        "partials": _partials(problem, scratch, writes=False),
+        "results": arguments.results(replace(call, out=out)),
+        "partials": _partials(problem, scratch._replace(weighted=weighted), writes=False),
         "to_log2": scoring.to_log2,
         "walk": walk,
         "packing": packing,
@@ -160,6 +165,6 @@ def _attention_steps(call: Forward, config: DecodeConfig) -> Steps:
         "merging": merging,
         "overlapped": overlapped,
     }
-    programs = work.merges * sharers * -(-rows // merging.rows)
+    programs = work.merges * sharers * -(-rows // merging.rows) * merging.slices
     merge = triton_launch("decode_merge", kernels.merge, tree, (programs,), num_warps=warps, **overlap)
     return steps + Steps((merge,), tuple(scratch))

@@ -23,7 +23,7 @@ _OVERHEAD_STEPS = 4
 _SHORT_BYTES = 256 * 1024
 """The device may idle while a job of this size ends, and lose little."""
 _INVARIANT_KEYS, _INVARIANT_JOBS = 1024, 32
-_MOST_LINES_AT_ONCE = 256
+_MOST_LINES_AT_ONCE = _MOST_SLOTS = 256
 _SUMS_PER_WARP = 2048
 
 
@@ -39,9 +39,15 @@ class Work:
 
 
 def pools(problem: Problem) -> bool:
-    """Whether lines differ in length, and one may be cut by what the others hold."""
+    """Whether lines differ in length by enough to matter, and one may be cut by what the others hold."""
     ragged = problem.lists_vary(0, by_query=True) or problem.lists_vary(1, by_query=True)
-    return ragged and not problem.batch_invariant
+    return ragged and not problem.batch_invariant and not _are_short(problem, 1)
+
+
+def _are_short(problem: Problem, jobs: Size) -> bool:
+    """Whether all jobs are, however long their line, if it has so many."""
+    key_bytes = (problem.qk_dim + problem.v_dim) * problem.key.dtype.itemsize
+    return problem.sizes.known(problem.kv_len * key_bytes <= jobs * _SHORT_BYTES)
 
 
 def number(size: Size) -> Value:
@@ -58,8 +64,7 @@ def divide(problem: Problem, config: DecodeConfig, lines: Size, sharers: Size) -
         # A paged cache's length is that of the whole pool, so it is no useful bound.
         return _line_by_line(lines, _INVARIANT_JOBS if problem.sparsity else most, least_steps, _INVARIANT_JOBS)
     jobs = Min(most, _jobs_that_pay(config, lines * sharers, ceil_div(problem.kv_len, step)))
-    key_bytes = (problem.qk_dim + problem.v_dim) * problem.key.dtype.itemsize
-    if pools(problem) and not problem.sizes.known(problem.kv_len * key_bytes <= jobs * _SHORT_BYTES):
+    if pools(problem) and not _are_short(problem, jobs):
         return _pooled(problem, config, lines, sharers, least_steps)
     return _line_by_line(lines, jobs, least_steps, problem.sizes.hint(jobs))
 
@@ -89,8 +94,13 @@ def _pooled(problem: Problem, config: DecodeConfig, lines: Size, sharers: Size, 
 
 def merging_for(problem: Problem, work: Work, rows: int) -> tuple[Merging, int]:
     """And the warps of a merging program. Few are best, since each repeats the same arithmetic on indices."""
-    dim = power_of_two_from(problem.v_dim)
-    slots = min(power_of_two_from(work.usual_jobs), 8 * _SUMS_PER_WARP // dim, 128)
-    # Each program of a pooled merge measures all lines, so there should not be one for each of many rows.
-    rows_at_once = min(max(4 * _SUMS_PER_WARP // (slots * dim), 1), 4) if work.splitting.pooled and rows > 4 else 1
-    return Merging(rows_at_once, slots), max(1, rows_at_once * slots * dim // _SUMS_PER_WARP)
+    slots, slices = min(power_of_two_from(work.usual_jobs), _MOST_SLOTS), 1
+    # Each program of a pooled merge measures all lines, so there should not be many. Other merges are often few.
+    while not work.splitting.pooled and problem.v_dim % (64 * slices) == 0:
+        if slots * problem.v_dim <= slices * _SUMS_PER_WARP:
+            break
+        slices *= 2
+    width = power_of_two_from(problem.v_dim // slices)
+    slots = min(slots, 8 * _SUMS_PER_WARP // width)
+    rows_at_once = min(max(4 * _SUMS_PER_WARP // (slots * width), 1), 4) if work.splitting.pooled and rows > 4 else 1
+    return Merging(rows_at_once, slots, slices), max(1, rows_at_once * slots * width // _SUMS_PER_WARP)
