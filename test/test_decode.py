@@ -30,9 +30,9 @@ def by_head(b, h, q, kv):
     return kv < 100 + 250 * h
 
 
-def step(query, key, value, mod=None, block=128, heads=None, **fields):
+def step(query, key, value, mod=None, block=128, heads=None, device=DEVICE, **fields):
     sizes = (len(query), heads, query.size(2), key.size(2))
-    raw = RawCall(DEVICE, query, key, value, mod and create_block_mask(mod, *sizes, TRITON.device, block), **fields)
+    raw = RawCall(device, query, key, value, mod and create_block_mask(mod, *sizes, TRITON.device, block), **fields)
     recipe = raw.run(decode.forward(raw.forward()))
     raw.check()
     names = (launch.kernel.name.removeprefix("flexind_") for launch in recipe.launches)
@@ -66,12 +66,20 @@ def test_ragged_batch(block):
     assert launches == ["decode", "decode_merge"]
 
 
-def test_long_sequences_among_many_short_ones(monkeypatch):
+@pytest.mark.parametrize("multiprocessors", [4, 8], ids=["more_lines_than_helpers", "fewer"])
+def test_long_sequences_among_many_short_ones(monkeypatch, multiprocessors):
     """The long ones lie in different runs of the lines that a program measures at once."""
     monkeypatch.setattr(work, "_MOST_LINES_AT_ONCE", 4)
     query, key, value = TRITON.qkv(1, 9000, heads=2, kv_heads=1, head_dim=64)
     inputs = TRITON.randn(10, *query.shape[1:]), key, value
-    (_, first), (_, second) = (step(*inputs, skewed) for _ in range(2))
+    device = dataclasses.replace(DEVICE, multiprocessors=multiprocessors)
+    assert step(*inputs, skewed, device=device)[0] == ["decode", "decode_merge"]
+
+
+def test_results_repeat_bit_for_bit():
+    inputs = TRITON.qkv(1, 9000, batch=2, heads=1, head_dim=64)
+    (launches, first), (_, second) = (step(*inputs, ragged) for _ in range(2))
+    assert launches == ["decode", "decode_merge"]
     assert torch.equal(first["out"], second["out"])
 
 

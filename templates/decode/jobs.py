@@ -100,13 +100,18 @@ def _pool_share(packing: Packing, walk: Walk, splitting: Splitting) -> tl.tensor
 
 
 @triton.jit
+def _helpers_from(packing: Packing, walk: Walk, splitting: Splitting, start: tl.tensor, share: tl.tensor) -> tl.tensor:
+    return tl.maximum(_steps_from(packing, walk, splitting, start) - 1, 0) // share
+
+
+@triton.jit
 def helper_job(packing: Packing, walk: Walk, splitting: Splitting, helper: tl.tensor) -> Job:
     """The helpers of a line are consecutive."""
     if splitting.pooled:
         share = _pool_share(packing, walk, splitting)
         line, rank, taken = tl.zeros_like(helper), helper + 1, tl.zeros_like(helper)
         for start in range(0, packing.lines, splitting.lines_at_once):
-            needed = tl.maximum(_steps_from(packing, walk, splitting, start) - 1, 0) // share
+            needed = _helpers_from(packing, walk, splitting, start, share)
             before = taken + tl.cumsum(needed, 0) <= helper
             line += tl.sum(before.to(tl.int32))
             rank -= tl.sum(tl.where(before, needed, 0))
@@ -116,6 +121,19 @@ def helper_job(packing: Packing, walk: Walk, splitting: Splitting, helper: tl.te
         each = tl.maximum(splitting.shares - 1, 1)
         job = Job(helper // each, helper % each + 1, tl.zeros_like(helper))
     return job
+
+
+@triton.jit
+def second_job(packing: Packing, walk: Walk, splitting: Splitting, line: tl.tensor) -> tuple[Job, tl.tensor]:
+    """And the helper that does it, if the line is long enough to have one."""
+    if splitting.pooled:
+        share, helper = _pool_share(packing, walk, splitting), tl.zeros_like(line)
+        for start in range(0, line, splitting.lines_at_once):
+            before = start + tl.arange(0, splitting.lines_at_once) < line
+            helper += tl.sum(tl.where(before, _helpers_from(packing, walk, splitting, start, share), 0))
+    else:
+        share, helper = tl.zeros_like(line), line * (splitting.shares - 1)
+    return Job(line, tl.zeros_like(line) + 1, share), helper
 
 
 @triton.jit

@@ -16,6 +16,7 @@ from flexind.templates.decode.jobs import (
     helper_job,
     open_numbered,
     packed_lanes,
+    second_job,
     split_line,
 )
 from flexind.templates.entry import Value
@@ -86,8 +87,10 @@ def decode(task: Task, splitting: Splitting, overlapped: tl.constexpr, errors: E
 
 
 class Merging(NamedTuple):
-    """What a merging program reads at once."""
+    """How merges are shared out, and what a program reads at once."""
 
+    by_line: Value
+    """Each line has a merge. Otherwise each helper has, which acts if it did a line's second job."""
     rows: Value
     slots: Value
     slices: Value
@@ -161,7 +164,7 @@ def merge(
     merging: Merging,
     overlapped: tl.constexpr,
 ) -> None:
-    """A program stands for a line's first helper, and merges a few of the line's rows in the order of its jobs.
+    """A program merges a few of a line's rows, in the order of its jobs.
 
     It finds them while the jobs still run. One with nothing to merge ends early, so that it delays nothing.
     """
@@ -171,8 +174,12 @@ def merge(
     bands: tl.constexpr = (packing.heads * walk.held.tile + merging.rows - 1) // merging.rows
     column, place = tl.program_id(0) % merging.slices * results.out.dim, tl.program_id(0) // merging.slices
     first_row, pair = place % bands * merging.rows, place // bands
-    sharer, helper = pair % packing.sharers, pair // packing.sharers * (1 if splitting.pooled else splitting.shares - 1)
-    job, jobs = helper_job(packing, walk, splitting, helper), tl.zeros_like(helper)
+    sharer, jobs = pair % packing.sharers, tl.zeros_like(pair)
+    if merging.by_line:
+        job, helper = second_job(packing, walk, splitting, pair // packing.sharers)
+    else:
+        helper = pair // packing.sharers
+        job = helper_job(packing, walk, splitting, helper)
     if (job.line < packing.lines) & (job.rank == 1):
         jobs = split_line(splitting, job, open_numbered(packing, walk, job.line))[1]
     if jobs > 1:

@@ -87,13 +87,13 @@ def _scoring(problem: Problem, config: DecodeConfig) -> Scoring:
 
 
 def _masking(problem: Problem, config: DecodeConfig) -> str:
-    """With few queries torch lists every block as partial, so a paged mask looks up each page that is read."""
+    """With few queries torch lists every block as partial, so a mask would wait for its loads in each step."""
     if problem.mask_mod is None or config.tiling.held >= 64:
         return "late"
     by_key = {load for load in loads(problem.mask_mod) if "kv" in load.depends_on}
     # Triton would share its stages out among the links of a chain of loads.
     simple = all(not load.depends_on & {"h", "q"} and by_key.isdisjoint(in_order(load.args)) for load in by_key)
-    return "always" if by_key and simple else "early"
+    return "always" if simple and loads(problem.mask_mod) else "early"
 
 
 def _sieve(problem: Problem) -> BoundMod | None:

@@ -34,6 +34,7 @@ class Work:
     splitting: Splitting
     programs: Size
     merges: Size
+    merges_by_line: bool
     usual_jobs: int
     """Of a line that is split."""
 
@@ -79,7 +80,8 @@ def _jobs_that_pay(config: DecodeConfig, unsplit: Size, steps: Size) -> Size:
 
 
 def _line_by_line(lines: Size, jobs: Size, least_steps: int, usual_jobs: int) -> Work:
-    return Work(Splitting(False, number(jobs), least_steps, 0), lines * jobs, lines * Min(jobs - 1, 1), usual_jobs)
+    splitting = Splitting(False, number(jobs), least_steps, 0)
+    return Work(splitting, lines * jobs, lines * Min(jobs - 1, 1), True, usual_jobs)
 
 
 def _pooled(problem: Problem, config: DecodeConfig, lines: Size, sharers: Size, least_steps: int) -> Work:
@@ -89,18 +91,19 @@ def _pooled(problem: Problem, config: DecodeConfig, lines: Size, sharers: Size, 
     least = Max(least_steps, ceil_div(_OVERHEAD_STEPS * lines * sharers, config.programs))
     at_once = min(max(power_of_two_from(hint(lines)), 32), _MOST_LINES_AT_ONCE)
     splitting = Splitting(True, number(shares), number(least), at_once)
-    return Work(splitting, lines + shares, shares, hint(shares) // hint(lines) + 2)
+    by_line = hint(lines) <= hint(shares)
+    return Work(splitting, lines + shares, lines if by_line else shares, by_line, hint(shares) // hint(lines) + 2)
 
 
 def merging_for(problem: Problem, work: Work, rows: int) -> tuple[Merging, int]:
     """And the warps of a merging program. Few are best, since each repeats the same arithmetic on indices."""
     slots, slices = min(power_of_two_from(work.usual_jobs), _MOST_SLOTS), 1
-    # Each program of a pooled merge measures all lines, so there should not be many. Other merges are often few.
-    while not work.splitting.pooled and problem.v_dim % (64 * slices) == 0:
-        if slots * problem.v_dim <= slices * _SUMS_PER_WARP:
-            break
+    dim = problem.v_dim
+    while work.merges_by_line and dim % (64 * slices) == 0 and slots * dim > slices * _SUMS_PER_WARP:
         slices *= 2
-    width = power_of_two_from(problem.v_dim // slices)
+    width = power_of_two_from(dim // slices)
     slots = min(slots, 8 * _SUMS_PER_WARP // width)
-    rows_at_once = min(max(4 * _SUMS_PER_WARP // (slots * width), 1), 4) if work.splitting.pooled and rows > 4 else 1
-    return Merging(rows_at_once, slots, slices), max(1, rows_at_once * slots * width // _SUMS_PER_WARP)
+    # Each program of a pooled merge measures all lines, so there should not be one for each of many rows.
+    together = work.splitting.pooled and rows > 4 and slices == 1
+    band = min(max(4 * _SUMS_PER_WARP // (slots * width), 1), 4) if together else 1
+    return Merging(work.merges_by_line, band, slots, slices), max(1, band * slots * width // _SUMS_PER_WARP)

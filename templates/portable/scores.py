@@ -32,7 +32,7 @@ class Scoring(NamedTuple):
     masking: Value = "late"
     """Or "early", while the keys arrive, which takes a register a score. Or "always": early, and on full blocks too.
 
-    Triton fetches what a mask loads together with the keys, but only if no branch surrounds it.
+    Triton hoists what a mask loads, or fetches it together with the keys, but only if no branch surrounds it.
     """
     sieve: Value = None
     """Bounds the mask on a range of queries, so that keys which it surely drops are not read."""
