@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sympy
 import torch
+from torch._inductor import ir
 from torch._inductor.codegen.wrapper import PythonWrapperCodegen, pexpr
 
 from flexind.fallbacks import runtime
@@ -25,14 +26,21 @@ def guarded(statement: str, unless_zero: sympy.Expr, *conditions: str) -> str:
 
 
 def print_values(call: Call) -> str:
+    by_address = runtime.takes_addresses(call.signature.kernel, call.arch)
+
     def tensor(address: Address) -> str:
-        reference = address.node.codegen_reference()
-        if not runtime.takes_addresses(call.signature.kernel, call.arch):
-            return str(reference)
-        return f"{reference}.data_ptr()" + (f" + ({pexpr(address.offset_bytes)})" if address.offset_bytes != 0 else "")
+        return _address(address) if by_address else str(address.node.codegen_reference())
 
     pairs = zip(call.values, call.signature.words, strict=True)
     return ", ".join(tensor(value) if isinstance(value, Address) else _number(value, word) for value, word in pairs)
+
+
+def _address(address: Address) -> str:
+    node = address.node
+    # Making a view only to ask for its address would cost a microsecond.
+    starts_with_buffer = isinstance(node, ir.ReinterpretView) and node.layout.offset == 0
+    start = f"{node.get_name() if starts_with_buffer else node.codegen_reference()}.data_ptr()"
+    return start if address.offset_bytes == 0 else f"{start} + ({pexpr(address.offset_bytes)})"
 
 
 def _number(value: sympy.Expr | float, dtype: torch.dtype | None) -> str:

@@ -175,6 +175,7 @@ def test_a_models_layers_share_one_kernel(native):
     assert agree(results, step_of(text, device).compile(EAGER)())
     kernels = re.findall(r"^(\w+) = flexind_runtime.load", code, re.M)
     assert kernels and all(code.count(f"  {kernel}(") == 2 for kernel in kernels)
+    assert not re.search(r"reinterpret_tensor\([^\n]*, 0\)\.data_ptr", code), "a view costs the host time"
 
 
 @pytest.mark.slow

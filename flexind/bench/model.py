@@ -129,7 +129,8 @@ class ModelRow:
         yield Trial(lambda: compiled.process.submit(_step_ms, self.device).result(), checks, seconds)
 
     def times(self, runs: Sequence[timing.Run]) -> list[float]:
-        return timing.best_of_interleaved(runs, lambda run: run(), rounds=3)
+        # A decoding step is bound by the host, whose speed wanders far more than a GPU's.
+        return timing.best_of_interleaved(runs, lambda run: run(), rounds=25 if self.workload.decodes else 3)
 
 
 def _start(step: Step, contender: Contender) -> _Compiled:
