@@ -1,4 +1,4 @@
-"""On NVIDIA's sm_90 and later, a kernel can start while the one before it runs, which hides the gap between launches."""
+"""From NVIDIA's sm_90 on, a kernel can start while the one before it runs, which hides the gap between launches."""
 
 from __future__ import annotations
 
