@@ -6,6 +6,7 @@ The later two thirds of a compilation (MLIR, LLVM and ptxas) run on a thread, be
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import threading
@@ -55,12 +56,19 @@ def start_if_spare(signature: Signature, arch: int) -> None:
 
 
 def finish(signature: Signature, arch: int) -> Compiled:
+    # It may have started long ago, in a cache folder that was since removed.
+    with contextlib.suppress(OSError):
+        return _result(signature, arch)
+    return _result(signature, arch)
+
+
+def _result(signature: Signature, arch: int) -> Compiled:
+    """A failure is not remembered: ptxas may only have been interrupted."""
     try:
         return start(signature, arch).result()
-    except OSError:
-        # It may have started long ago, in a cache folder that was since removed.
+    except Exception:
         start.cache_clear()
-        return start(signature, arch).result()
+        raise
 
 
 os.register_at_fork(after_in_child=start.cache_clear)

@@ -19,6 +19,15 @@ T = TypeVar("T")
 _SWITCH_SECONDS = 1e-4
 
 
+def _done_here(job: Callable[..., T], *arguments: Any) -> Future[T]:
+    future: Future[T] = Future()
+    try:
+        future.set_result(job(*arguments))
+    except Exception as error:
+        future.set_exception(error)
+    return future
+
+
 class _Threads:
     """While any job is unfinished, Python switches threads sooner."""
 
@@ -29,6 +38,8 @@ class _Threads:
         self._pool: ThreadPoolExecutor | None = None
 
     def submit(self, job: Callable[..., T], *arguments: Any) -> Future[T]:
+        if not threading.main_thread().is_alive():  # Pools refuse work once the main thread has returned.
+            return _done_here(job, *arguments)
         with self._lock:
             self._pool = self._pool or ThreadPoolExecutor(get_compile_threads(), thread_name_prefix="flexind_compile")
             future = self._pool.submit(call_deeply, job, *arguments)

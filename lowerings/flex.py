@@ -68,11 +68,15 @@ def backward(options: Options, *arguments: Any) -> tuple:
         score_grad = problem.score_mod and mods.score_grad(_decomposed(joint), captures, targets, Domain.of(problem))
         orders = [dim_order(grad) for grad in V.graph.current_node.meta["val"][:3]]
         grads = attention.lower_backward(operands, problem, options, saved, score_grad, orders)
-    capture_grads = tuple(
-        None if node is None else lowering.to_dtype(node, capture.get_dtype())
-        for node, capture in zip(sums, settings.score_captures, strict=True)
-    )
-    return *grads, capture_grads
+    pairs = zip(sums, settings.score_captures, strict=True)
+    return *grads, tuple(_capture_gradient(operands, total, capture) for total, capture in pairs)
+
+
+def _capture_gradient(operands: Operands, total: ir.TensorBox | None, capture: Any) -> ir.TensorBox | None:
+    """Autograd expects one for every tensor that requires it, even if the score only compares or detaches it."""
+    if total is not None:
+        return lowering.to_dtype(total, capture.get_dtype())
+    return operands.full(capture.get_size(), 0, capture.get_dtype()) if isinstance(capture, ir.TensorBox) else None
 
 
 def stock_can_run(node: fx.Node) -> bool:

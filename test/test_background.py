@@ -72,6 +72,9 @@ def test_expected_kernels_only_join_others_on_spare_threads(parsed, threads, fir
 def test_errors_reach_the_caller_unless_a_second_attempt_mends_them(parsed):
     with pytest.raises(SyntaxError, match="broken"):
         compiled("broken")
+    with pytest.raises(SyntaxError, match="broken"):
+        compiled("broken")
+    assert parsed.count("broken") == 2
     assert compiled("homeless") == "homeless"
 
 
@@ -85,6 +88,22 @@ def test_a_forked_child_gets_threads_of_its_own():
     child.start()
     child.join(30)
     assert child.exitcode == 0
+
+
+LATE = """
+import threading
+from flexind.fallbacks.threads import threads
+
+def serve():
+    threading.main_thread().join()
+    print(threads.submit(abs, -7).result())
+
+threading.Thread(target=serve).start()
+"""
+
+
+def test_a_thread_that_outlives_the_main_one_can_compile(run_python):
+    assert run_python(LATE).strip() == "7"
 
 
 SCORE_MODS = {

@@ -64,6 +64,27 @@ def test_an_integer_divisor_of_zero_is_an_error():
         compiled(*inputs, mod_of(torch.tensor(0)))
 
 
+def test_a_guarded_divisor_of_zero_trains():
+    def score_mod(score, b, h, q, kv):
+        return torch.where(periods[b] > 0, score * (q // periods[b] + 1), score)
+
+    def safe(score, b, h, q, kv):
+        return torch.where(periods[b] > 0, score * (q // 4 + 1), score)
+
+    periods, inputs = torch.tensor([0, 4]), CPU.qkv(16, batch=2, requires_grad=True)
+    check_attention(CPU.compile(flex_attention)(*inputs, score_mod), *inputs, score_mod=safe)
+
+
+def test_a_trainable_capture_that_is_only_compared_gets_zeros(native):
+    def score_mod(score, b, h, q, kv):
+        return torch.where(table[h, q] > 0, score, -score)
+
+    table, inputs = native.randn(2, 16, requires_grad=True), native.qkv(16, requires_grad=True)
+    out = native.compile(flex_attention)(*inputs, score_mod)
+    assert not torch.autograd.grad(out.sum(), table, retain_graph=True)[0].any()
+    check_attention(out, *inputs, score_mod=score_mod)
+
+
 @torch.library.custom_op("flexind_test::exp", mutates_args=())
 def not_exp(x: torch.Tensor) -> torch.Tensor:
     return -x

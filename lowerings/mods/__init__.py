@@ -63,7 +63,8 @@ def score_grad(
             for index, value in scope.entries(gradient):
                 sums[target, index] = sums.get((target, index), 0) + value.to(target.dtype)
     scatters = (Scatter(target, tuple(i.node for i in index), total.node) for (target, index), total in sums.items())
-    return simplify(Mod(result.node, faults.of_score(result, scope, domain), tuple(scatters)), domain)
+    # The forward has reported any fault. Here a quotient also stands outside the `where` that guarded it there.
+    return simplify(Mod(result.node, None, tuple(scatters)), domain)
 
 
 def _indices() -> list[Term]:
