@@ -31,11 +31,11 @@ def _mend_masks(interpreter: Any) -> None:
     def bools(mask: Any) -> Any:
         return interpreter.TensorHandle(mask.data.astype(bool), mask.dtype)
 
-    def load_under_bools(self: Any, pointers: Any, mask: Any, *rest: Any) -> Any:
-        return load(self, pointers, bools(mask), *rest)
+    def load_under_bools(self: Any, pointers: Any, mask: Any, *rest: Any, **named: Any) -> Any:
+        return load(self, pointers, bools(mask), *rest, **named)
 
-    def store_under_bools(self: Any, pointers: Any, value: Any, mask: Any, *rest: Any) -> Any:
-        return store(self, pointers, value, bools(mask), *rest)
+    def store_under_bools(self: Any, pointers: Any, value: Any, mask: Any, *rest: Any, **named: Any) -> Any:
+        return store(self, pointers, value, bools(mask), *rest, **named)
 
     builder.create_masked_load, builder.create_masked_store = load_under_bools, store_under_bools
 

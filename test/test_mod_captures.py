@@ -81,7 +81,7 @@ def test_a_trainable_capture_that_is_only_compared_gets_zeros(native):
 
     table, inputs = native.randn(2, 16, requires_grad=True), native.qkv(16, requires_grad=True)
     out = native.compile(flex_attention)(*inputs, score_mod)
-    assert not torch.autograd.grad(out.sum(), table, retain_graph=True)[0].any()
+    assert not torch.autograd.grad(out.sum(), table, retain_graph=True, materialize_grads=True)[0].any()
     check_attention(out, *inputs, score_mod=score_mod)
 
 
