@@ -11,7 +11,7 @@ from flexind.templates.block_mask import kernels
 from flexind.templates.block_mask.request import Request, Side
 from flexind.templates.entry import triton_launch
 from flexind.templates.launch import Launch, Pointer, Recipe, Scalar
-from flexind.templates.mods.program import Mod, in_order
+from flexind.templates.mods.program import Mod, loads_by_score
 from flexind.templates.mods.triton import bind
 from flexind.templates.tensor import Size, ceil_div
 from flexind.templates.triton_compat import mend_interpreter
@@ -48,7 +48,7 @@ def recipe(request: Request, *, shared: bool = False) -> Recipe:
     width = _blocks_per_program(request.mask)
     tree = {**mods, **axes, "heads": Scalar(heads), "kinds": Pointer(request.kinds, writes=True), "width": width}
     programs = rows * ceil_div(request.keys.blocks, width)
-    launch("classify", programs, tree, num_warps=4, debug=request.mask.fault is not None, sanitize_overflow=False)
+    launch("classify", programs, tree, num_warps=4, debug=request.mask.fault is not None)
 
     outputs = tuple(Pointer(tensor, writes=True) for tensor in request.outputs)
     lists = {"by_query": outputs[:4], "by_key": outputs[4:]}
@@ -59,8 +59,7 @@ def recipe(request: Request, *, shared: bool = False) -> Recipe:
 
 def _blocks_per_program(mask: Mod) -> int:
     """Bounds decide most blocks at next to no cost, but none of a mask that is loaded score by score."""
-    dense = any(node.op == "load" and node.depends_on >= {"q", "kv"} for node in in_order(mask.roots))
-    return 1 if dense else 32
+    return 1 if loads_by_score(mask) else 32
 
 
 def _axis(side: Side, largest_tile: int) -> kernels.Axis:

@@ -14,13 +14,13 @@ from flexind.templates.decode.kernels import Partials, Task
 from flexind.templates.decode.work import divide, merging_for, number, pools
 from flexind.templates.entry import Value, triton_launch, view
 from flexind.templates.launch import Recipe
-from flexind.templates.mods.program import in_order
+from flexind.templates.mods.program import in_order, loads
 from flexind.templates.mods.ranges import Domain
 from flexind.templates.mods.rectangles import rectangle_tests
 from flexind.templates.mods.triton import BoundMod, bind_nodes
 from flexind.templates.overlap import can_overlap
 from flexind.templates.portable import arguments
-from flexind.templates.portable.config import Pass, Shape, loads, variants
+from flexind.templates.portable.config import Pass, Shape, variants
 from flexind.templates.portable.errors import checked_launch
 from flexind.templates.portable.forward_kernel import Inputs
 from flexind.templates.portable.listing import with_lists

@@ -10,7 +10,7 @@ from torch.utils._sympy.functions import Min
 from flexind.templates.entry import Value, triton_launch
 from flexind.templates.hopper.queue import Queue
 from flexind.templates.launch import Descriptor, Launch, Pointer, Scalar
-from flexind.templates.mods.program import in_order
+from flexind.templates.mods.program import loads
 from flexind.templates.plan import Planned
 from flexind.templates.plan.patches import Patches
 from flexind.templates.problem import Problem, Unsupported
@@ -28,9 +28,9 @@ def check_dtypes(problem: Problem) -> None:
 
 
 def check_score_mod(problem: Problem) -> None:
-    loads = sum(node.op == "load" for node in in_order(problem.score_mod.roots if problem.score_mod else ()))
-    if loads > _MOST_LOADS:
-        raise Unsupported(f"its registers have no room for a score_mod that makes {loads} loads")
+    count = len(loads(problem.score_mod))
+    if count > _MOST_LOADS:
+        raise Unsupported(f"its registers have no room for a score_mod that makes {count} loads")
 
 
 def descriptors(

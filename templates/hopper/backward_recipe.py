@@ -80,13 +80,9 @@ def _all_direct(problem: Problem, config: BackwardConfig) -> bool:
     return problem.sizes.known(sympy.Le(problem.kv_len, _most_direct(config) * config.keys))
 
 
-def _length(tensor: Tensor, cut: Patches | None) -> Size:
-    return cut.length if cut else tensor.sizes[2]
-
-
 def _scratch(call: Backward, config: BackwardConfig, sharers: int) -> _Scratch:
     problem = call.problem
-    steps = problem.batch * problem.heads * ceil_div(_length(problem.query, config.query_patches), config.queries)
+    _, steps = _steps(problem.query, config.queries, config.query_patches)
     step_rows = config.queries * sum(config.qk_parts) // _WIDE_COLUMNS
 
     def shares(grad: Tensor) -> Tensor:
@@ -168,7 +164,7 @@ def _matrix(problem: Problem, tensor: Tensor, *, writes: bool = False) -> rows.M
 
 def _steps(tensor: Tensor, step: int, cut: Patches | None = None) -> tuple[rows.Steps, Size]:
     """The tensor in steps of so many rows, and their count."""
-    (batch, heads), length = tensor.sizes[:2], _length(tensor, cut)
+    (batch, heads), length = tensor.sizes[:2], cut.length if cut else tensor.sizes[2]
     count = batch * heads * ceil_div(length, step)
     return rows.Steps(Scalar(count), Scalar(heads), Scalar(length), step, cut), count
 

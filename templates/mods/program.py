@@ -110,3 +110,12 @@ def in_order(roots: Iterable[Node]) -> list[Node]:
         else:
             done[stack.pop()] = None
     return list(done)
+
+
+def loads(mod: Mod | None) -> list[Node]:
+    return [node for node in in_order(mod.roots if mod else ()) if node.op == "load"]
+
+
+def loads_by_score(mod: Mod | None) -> bool:
+    """Whether the mod reads an element for each score, as SDPA's mask does."""
+    return any(load.depends_on >= {"q", "kv"} for load in loads(mod))

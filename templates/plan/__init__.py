@@ -17,12 +17,13 @@ from flexind.templates.device import Vendor
 from flexind.templates.entry import Value, triton_launch
 from flexind.templates.launch import Launch, Pointer, Scalar
 from flexind.templates.lists import lists_of
+from flexind.templates.mods.program import loads_by_score
 from flexind.templates.mods.ranges import Domain
 from flexind.templates.mods.rectangles import rectangle_tests
 from flexind.templates.mods.triton import BoundMod, bind, bind_nodes
 from flexind.templates.overlap import can_overlap
 from flexind.templates.plan import kernel
-from flexind.templates.plan.estimate import has_undecided_edge, loads_by_score, middle_line
+from flexind.templates.plan.estimate import has_undecided_edge, middle_line
 from flexind.templates.plan.layout import RECORD, Plan
 from flexind.templates.plan.words import WORDS_PER_ROW, Rule, Side
 from flexind.templates.problem import Problem, Unsupported
@@ -117,7 +118,7 @@ def _shares_out(problem: Problem, holds_keys: bool) -> bool:
     """An undecided step takes a microsecond or two, and a launch about as long as a few."""
     if problem.batch_invariant:  # Closing ranks orders a line's steps by how many are padding.
         return False
-    few = 1 if loads_by_score(problem) else _FEW_UNDECIDED
+    few = 1 if loads_by_score(problem.mask_mod) else _FEW_UNDECIDED
     return middle_line(problem).undecided > few or has_undecided_edge(problem, holds_keys=holds_keys)
 
 

@@ -102,9 +102,3 @@ def short_span(problem: Problem, tile: int, most: int) -> int | None:
         if longest > most:
             return None
     return longest
-
-
-def loads_by_score(problem: Problem) -> bool:
-    """Whether the mask reads an element for each score, as SDPA's does."""
-    nodes = in_order(problem.mask_mod.roots if problem.mask_mod else ())
-    return any(node.op == "load" and node.depends_on >= {"q", "kv"} for node in nodes)

@@ -10,7 +10,7 @@ from typing import Any, Literal
 import torch
 
 from flexind.templates.device import Device, Vendor
-from flexind.templates.mods.program import Mod, Node, in_order
+from flexind.templates.mods.program import Mod, loads
 from flexind.templates.problem import Problem
 
 SMALLEST_TILE = 16
@@ -127,10 +127,6 @@ def precision(problem: Problem) -> str:
         return "tf32"
     # Three bf16 terms hold an fp32 exactly. Six of their products are faster than fp32's one, and as accurate.
     return "bf16x6" if device.vendor is Vendor.NVIDIA and max(problem.qk_dim, problem.v_dim) <= 256 else "ieee"
-
-
-def loads(mod: Mod | None) -> list[Node]:
-    return [node for node in in_order(mod.roots if mod else ()) if node.op == "load"]
 
 
 def _tile_loads(mod: Mod | None) -> int:
