@@ -7,12 +7,14 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
-from torch._inductor.codecache import PyCodeCache
+from torch._inductor.codecache import PyCodeCache, write
 from torch._inductor.utils import _type_of
 
 from flexind.fallbacks.signature import Signature, Slot
 from flexind.templates.device import Device, Vendor
 from flexind.templates.launch import Kernel, Launch
+
+_ASYNC_COPY = "cp.async.cg.shared.global"
 
 
 class Target(NamedTuple):
@@ -75,7 +77,13 @@ def compile_for(signature: Signature, target: Target, after_front_end: Callable[
             return module
 
     source = Reporting(function(signature.kernel), types(signature), {}, alignments(signature))
-    return triton.compile(source, target=GPUTarget(*target), options=options(signature.kernel))
+    settings = options(signature.kernel)
+    compiled = triton.compile(source, target=GPUTarget(*target), options=settings)
+    if not signature.kernel.fetches_lines:
+        return compiled
+    # Triton 3.6 has no way to write this hint.
+    _, path = write(compiled.asm["ptx"].replace(f"{_ASYNC_COPY} ", f"{_ASYNC_COPY}.L2::128B "), "ptx")
+    return triton.compile(source, target=GPUTarget(*target), options=settings | {"ir_override": path})
 
 
 def cross_compile(launch: Launch, device: Device) -> Any:

@@ -55,6 +55,7 @@ def _definition(signature: Signature, arch: int | None) -> str:
     slots = "".join(f"    flexind_runtime.Slot{tuple(slot)},\n" for slot in signature.slots)
     return (
         "flexind_runtime.load(flexind_runtime.Signature("
-        f"flexind_runtime.Kernel({kernel.name!r}, {kernel.language!r}, {source}, {kernel.options!r}), (\n"
+        f"flexind_runtime.Kernel({kernel.name!r}, {kernel.language!r}, {source}, {kernel.options!r}, "
+        f"{kernel.fetches_lines}), (\n"
         f"{slots})), arch={arch}, compiler=async_compile)"
     )

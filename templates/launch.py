@@ -50,6 +50,8 @@ class Kernel:
     source: str
     options: tuple[tuple[str, int | bool | str], ...] = ()
     """For Triton's compiler, such as num_warps."""
+    fetches_lines: bool = False
+    """On NVIDIA, an asynchronous copy that misses L2 brings in all 128 bytes of its line."""
 
 
 @dataclass(frozen=True)

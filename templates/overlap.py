@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import triton
 import triton.language as tl
 
@@ -10,6 +12,11 @@ from flexind.templates.device import Device, Vendor
 
 def can_overlap(device: Device) -> bool:
     return device.vendor is Vendor.NVIDIA and int(device.arch.removeprefix("sm_")) >= 90
+
+
+def overlap_options(device: Device) -> dict[str, Any]:
+    """For a kernel that calls `follow_previous_kernel`."""
+    return {"launch_pdl": True} if can_overlap(device) else {}
 
 
 @triton.jit

@@ -56,6 +56,13 @@ def divides(divisor: int, size: Size, sizes: Sizes) -> bool:
     return sizes.known(sympy.Eq(sympy.Mod(size, divisor), 0))
 
 
+def has_aligned_rows(tensor: Tensor, sizes: Sizes) -> bool:
+    """Whether those of a 4-D tensor are contiguous, and begin at multiples of 16 bytes."""
+    strides = [stride for size, stride in zip(tensor.sizes[:3], tensor.strides, strict=False) if size != 1]
+    even = all(divides(16 // tensor.dtype.itemsize, stride, sizes) for stride in strides)
+    return tensor.aligned and even and tensor.strides[3] == 1
+
+
 def broadcast(tensor: Tensor, sizes: Sequence[Size]) -> Tensor:
     """A view of these sizes. Missing axes and those of size 1 repeat; the others must be long enough."""
     missing = len(sizes) - len(tensor.sizes)

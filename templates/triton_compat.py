@@ -6,10 +6,12 @@ from functools import cache
 from typing import Any
 
 import triton
+import triton.language as tl
 from triton._C.libtriton import ir
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language._core import builtin, shared_memory_descriptor
 from triton.experimental.gluon.language._semantic import GluonCallerContext
+from triton.experimental.gluon.language.nvidia.ampere import async_copy
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
 VERSION = tuple(int(part) for part in triton.__version__.split(".")[:2])
@@ -64,8 +66,21 @@ def share_functions_with_workers(_semantic: Any = None, _generator: Any = None) 
 
 
 # Gluon's names. The old ones raise in later versions.
+async_load = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
 tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
 tma_add = getattr(tma, "async_atomic_add", _reduce_add)
 thread_barrier = getattr(gl, "barrier", None) or gl.thread_barrier
 reinterpret = getattr(shared_memory_descriptor, "reinterpret", None) or shared_memory_descriptor._reinterpret
+
+
+@triton.constexpr_function
+def _columns_layout(rows_type: tl.block_type) -> gl.SliceLayout | None:
+    return gl.SliceLayout(0, rows_type.layout.parent) if hasattr(rows_type, "layout") else None
+
+
+@triton.jit
+def columns_beside(rows: tl.tensor, count: tl.constexpr) -> tl.tensor:
+    """0, 1, ... along a tile that has these rows, in either language."""
+    layout: tl.constexpr = _columns_layout(rows.type)
+    return tl.arange(0, count) if layout is None else gl.arange(0, count, layout)

@@ -2,15 +2,22 @@
 
 import math
 
+import pytest
 import torch
 from oracle import Call, Reference, Results
 
 from flexind.fallbacks import BoundRecipe
+from flexind.lowerings.device import describe_device
 from flexind.templates.mods.build import argument
 from flexind.templates.mods.program import INDICES, Mod
 from flexind.templates.mods.ranges import Domain, simplify
 from flexind.templates.problem import Backward, BlockList, BlockLists, Forward, Problem, Sparsity
+from flexind.templates.select import is_hopper
 from flexind.templates.tensor import Tensor
+
+on_hopper = pytest.mark.skipif(
+    not (torch.cuda.is_available() and is_hopper(describe_device(torch.device("cuda")))), reason="needs an sm_90 GPU"
+)
 
 
 class StaticSizes:

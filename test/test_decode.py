@@ -45,10 +45,12 @@ def test_groups_and_queries(q_len, heads, kv_heads):
     assert launches == ["decode", "decode_merge"]
 
 
-def test_many_jobs_are_merged_in_slices_of_columns():
-    raw = RawCall(dataclasses.replace(DEVICE, multiprocessors=16), *TRITON.qkv(1, 1100, heads=1, head_dim=192))
-    assert raw.run(decode.forward(raw.forward())).launches[-1].grid == (2,)
-    raw.check()
+@pytest.mark.parametrize("head_dim", [192, 21])
+@pytest.mark.parametrize("most_lanes", [128, 2], ids=["at_once", "in_turns"])
+def test_many_jobs_are_merged_by_several_lanes(monkeypatch, head_dim, most_lanes):
+    monkeypatch.setattr(work, "_MOST_LANES", most_lanes)
+    inputs = TRITON.qkv(1, 1100, heads=1, head_dim=head_dim)
+    assert step(*inputs, device=dataclasses.replace(DEVICE, multiprocessors=16))[0] == ["decode", "decode_merge"]
 
 
 def test_a_chunk_of_a_prompt_on_a_long_cache():
@@ -66,7 +68,7 @@ def test_ragged_batch(block):
     assert launches == ["decode", "decode_merge"]
 
 
-@pytest.mark.parametrize("multiprocessors", [4, 8], ids=["more_lines_than_helpers", "fewer"])
+@pytest.mark.parametrize("multiprocessors", [4, 8], ids=["more_lines_than_shares", "fewer"])
 def test_long_sequences_among_many_short_ones(monkeypatch, multiprocessors):
     """The long ones lie in different runs of the lines that a program measures at once."""
     monkeypatch.setattr(work, "_MOST_LINES_AT_ONCE", 4)

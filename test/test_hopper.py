@@ -8,20 +8,16 @@ from dataclasses import replace
 
 import pytest
 import torch
-from conftest import GPU, Target
+from conftest import Target
 from oracle import check_attention
-from raw_calls import RawCall
+from raw_calls import RawCall, on_hopper
 from torch.nn.attention.flex_attention import AuxRequest, create_block_mask, flex_attention
 
 from flexind.lowerings.device import describe_device
 from flexind.templates import hopper
 from flexind.templates.hopper.config import ShortConfig, backward_config, forward_config, short_config
-from flexind.templates.select import is_hopper
 
 HOPPER = Target("hopper", "cuda", "hopper", torch.bfloat16, 128)
-on_hopper = pytest.mark.skipif(
-    GPU != "cuda" or not is_hopper(describe_device(torch.device("cuda"))), reason="needs an sm_90 GPU"
-)
 
 COMPILE = """
 import sys, torch

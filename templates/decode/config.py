@@ -5,11 +5,21 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from flexind.templates.device import Device
-from flexind.templates.portable.config import SMALLEST_TILE, Pass, Shape, Tiling, fitted, power_of_two_from, tiling_for
+from flexind.templates.portable.config import (
+    SMALLEST_TILE,
+    Pass,
+    Shape,
+    Tiling,
+    fitted,
+    part_widths,
+    power_of_two_from,
+    tiling_for,
+)
 
 _STEP_BYTES = 32 * 1024
-_SMALL_PROGRAMS = {256: (32, 1, 5), 512: (16, 1, 4), 1024: (32, 2, 3)}
-"""By the bytes of a key and its value: the keys of a step, the warps, and the programs for each multiprocessor."""
+_FINE_STEP = 16
+_STREAMED_ROWS = range(8, 33)
+"""The matrix instruction takes eight at least, and the planner has 32 bits for a key."""
 
 
 @dataclass(frozen=True)
@@ -21,6 +31,13 @@ class DecodeConfig:
     """Positions in a tile."""
     programs: int
     """How many it takes to keep the device's memory busy."""
+    streams: bool = False
+    """It is for the streaming kernel."""
+
+    @property
+    def step(self) -> int:
+        """Shares are made of so many keys."""
+        return _FINE_STEP if self.streams else self.tiling.stepped
 
 
 @dataclass(frozen=True)
@@ -36,6 +53,8 @@ class Demand:
     """There is no score_mod, and keys need no conversion."""
     brief: bool
     """Lines are too short to split, and too few to fill the device."""
+    crowded: bool
+    """There are about as many lines as multiprocessors, or more."""
 
 
 def decode_config(device: Device, shape: Shape, demand: Demand) -> DecodeConfig:
@@ -50,27 +69,44 @@ def decode_config(device: Device, shape: Shape, demand: Demand) -> DecodeConfig:
         access="pointers" if widest.access == "tensor_maps" else widest.access,
     )
     tiling = fitted(device, replace(shape, q_block=None), Pass.OUT, wanted)
-    # Ragged lines leave rests beside their whole shares, and those need room too.
-    programs = 1.5 if demand.ragged and tiling.held > SMALLEST_TILE else 2
+    programs = 2
     if device.arch == "sm_90" and shape.itemsize == 2 and tiling.held < 64:
-        tiling, programs = _for_sm_90(shape, demand, tiling, programs)
+        tiling, programs = _for_sm_90(shape, demand, tiling)
     packs = -(-demand.heads // tiling.held)
     heads = -(-demand.heads // packs)
     queries = min(demand.queries, tiling.held // heads)
-    return DecodeConfig(tiling, heads, queries, int(programs * device.multiprocessors))
+    return DecodeConfig(tiling, heads, queries, programs * device.multiprocessors)
 
 
-def _for_sm_90(shape: Shape, demand: Demand, tiling: Tiling, programs: float) -> tuple[Tiling, float]:
-    """`programs` is for each multiprocessor. Fewer mean less to merge, but must keep enough bytes in flight."""
-    if demand.ragged and demand.bare and tiling.held == SMALLEST_TILE and shape.key_bytes <= 1024:
-        # Here programs begin and end all the time. Many small ones fit side by side, and read while others wait.
-        stepped, warps, programs = _SMALL_PROGRAMS[max(power_of_two_from(shape.key_bytes), 256)]
-        return replace(tiling, stepped=min(tiling.stepped, stepped), warps=warps), programs
+def streamed_widths(dim: int) -> tuple[int, ...]:
+    return part_widths(-(-dim // 64) * 64)
+
+
+def stream_config(device: Device, shape: Shape, demand: Demand) -> DecodeConfig | None:
+    rows = max(1 << (demand.heads * demand.queries - 1).bit_length(), _STREAMED_ROWS.start)
+    dims = shape.qk_dim, shape.v_dim
+    if device.arch != "sm_90" or rows not in _STREAMED_ROWS or max(dims) > 256 or sum(dims) < 128:
+        return None
+    key_bytes = shape.itemsize * sum(sum(streamed_widths(dim)) for dim in dims)
+    # A tile takes a program about a microsecond, however few its bytes, and the memory delivers 24 KB in that time.
+    keys, programs = 64, 1
+    if key_bytes <= 512 and rows == _STREAMED_ROWS.start and demand.crowded and demand.bare:
+        programs = 2  # Short lines would leave larger tiles half empty.
+    elif key_bytes <= 512 and rows <= 16:
+        keys = 128
+    # More bytes under way than this slow the stream down.
+    stages = 3 if programs * keys * key_bytes <= _STEP_BYTES else 2
+    tiling = Tiling(rows, keys, 4, stages)
+    return DecodeConfig(tiling, demand.heads, demand.queries, programs * device.multiprocessors, streams=True)
+
+
+def _for_sm_90(shape: Shape, demand: Demand, tiling: Tiling) -> tuple[Tiling, int]:
+    """And the programs for each multiprocessor. Fewer mean less to merge, but must keep enough bytes in flight."""
     if tiling.stepped * shape.key_bytes <= _STEP_BYTES // 2:
-        return replace(tiling, vendor_options=(("maxnreg", 168),)), programs if demand.ragged else 3
+        return replace(tiling, vendor_options=(("maxnreg", 168),)), 3
     whole_blocks = shape.kv_block is None or shape.kv_block % 128 == 0
     if demand.ragged or not (demand.bare and shape.light and whole_blocks) or tiling.stepped < 64:
-        return tiling, programs
+        return tiling, 2
     if demand.brief and tiling.stepped == 64 and tiling.held == SMALLEST_TILE:
         # The time is that of one program's steps.
         return replace(tiling, stepped=128, warps=8), 1

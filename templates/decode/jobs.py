@@ -28,26 +28,27 @@ class Packing(NamedTuple):
 
 
 class Splitting(NamedTuple):
-    """A program does one job: a share of one line's steps, or what is left after whole shares.
-
-    Program n begins line n, and the programs after those help with the later jobs of lines that have several.
-    """
+    """Each program takes one share of the steps. The part of a share that lies in one line is a job."""
 
     pooled: Value
-    """All lines have one share, and helpers go where they are needed. Otherwise each line has as many."""
+    """The lines are laid end to end, and cut into equal shares wherever those fall. Otherwise each is cut alone."""
     shares: Value
-    """Into how many each line is cut, or if `pooled` the steps of all lines together."""
+    """Of each line, or if `pooled` of all together."""
     least_steps: Value
     """Of a share."""
+    gap_steps: Value
+    """Precede each pooled line, and stand for the time that it takes to end a job and begin the next."""
     lines_at_once: Value
+    measured: Value
+    """The number of pooled lines, or `lines_at_once` if that is known to cover them."""
 
 
-class Job(NamedTuple):
+class Share(NamedTuple):
     line: Value
-    """Past the last, for a helper that no line needs."""
-    rank: Value
-    """Among the jobs of its line."""
-    pool_share: Value
+    """Past the last, if there is nothing left for this share."""
+    start: Value
+    """Counted from the line's first step, so it is negative if the share began before."""
+    steps: Value
 
 
 @triton.jit
@@ -80,76 +81,68 @@ def packed_lanes(
 
 
 @triton.jit
-def _steps_from(packing: Packing, walk: Walk, splitting: Splitting, start: tl.tensor) -> tl.tensor:
-    lines = start + tl.arange(0, splitting.lines_at_once)
-    return tl.where(lines < packing.lines, open_numbered(packing, walk, tl.minimum(lines, packing.lines - 1)).steps, 0)
+def _extent(splitting: Splitting, line: Line) -> tl.tensor:
+    """An empty line takes a step too, so that some program writes its results."""
+    return splitting.gap_steps + tl.maximum(line.steps, 1)
 
 
 @triton.jit
-def _share_of(splitting: Splitting, steps: tl.tensor) -> tl.tensor:
+def _extents(packing: Packing, walk: Walk, splitting: Splitting, lines: tl.tensor) -> tl.tensor:
+    extents = _extent(splitting, open_numbered(packing, walk, tl.minimum(lines, packing.lines - 1)))
+    return tl.where(lines < packing.lines, extents, 0)
+
+
+@triton.jit
+def _share_steps(splitting: Splitting, steps: tl.tensor) -> tl.tensor:
     return tl.maximum(tl.cdiv(steps, splitting.shares), splitting.least_steps)
 
 
 @triton.jit
-def _pool_share(packing: Packing, walk: Walk, splitting: Splitting) -> tl.tensor:
+def pooled_share(packing: Packing, walk: Walk, splitting: Splitting, program: tl.tensor, lanes: tl.tensor) -> Share:
     """It costs less for each program to measure all lines than to launch a planner."""
     total = 0
-    for start in range(0, packing.lines, splitting.lines_at_once):
-        total += tl.sum(_steps_from(packing, walk, splitting, start))
-    return _share_of(splitting, total)
+    for first in tl.range(0, splitting.measured, splitting.lines_at_once, num_stages=1):
+        total += tl.sum(_extents(packing, walk, splitting, first + lanes))
+    steps = _share_steps(splitting, total)
+    line, start, earlier = 0, program * steps - splitting.gap_steps, 0
+    for first in tl.range(0, splitting.measured, splitting.lines_at_once, num_stages=1):
+        extents = _extents(packing, walk, splitting, first + lanes)
+        passed = earlier + tl.cumsum(extents, 0) <= program * steps
+        line += tl.sum(passed.to(tl.int32))
+        start -= tl.sum(tl.where(passed, extents, 0))
+        earlier += tl.sum(extents)
+    return Share(line, start, steps)
 
 
 @triton.jit
-def _helpers_from(packing: Packing, walk: Walk, splitting: Splitting, start: tl.tensor, share: tl.tensor) -> tl.tensor:
-    return tl.maximum(_steps_from(packing, walk, splitting, start) - 1, 0) // share
-
-
-@triton.jit
-def helper_job(packing: Packing, walk: Walk, splitting: Splitting, helper: tl.tensor) -> Job:
-    """The helpers of a line are consecutive."""
+def find_share(packing: Packing, walk: Walk, splitting: Splitting, program: tl.tensor) -> Share:
     if splitting.pooled:
-        share = _pool_share(packing, walk, splitting)
-        line, rank, taken = tl.zeros_like(helper), helper + 1, tl.zeros_like(helper)
-        for start in range(0, packing.lines, splitting.lines_at_once):
-            needed = _helpers_from(packing, walk, splitting, start, share)
-            before = taken + tl.cumsum(needed, 0) <= helper
-            line += tl.sum(before.to(tl.int32))
-            rank -= tl.sum(tl.where(before, needed, 0))
-            taken += tl.sum(needed)
-        job = Job(line, rank, share)
+        share = pooled_share(packing, walk, splitting, program, tl.arange(0, splitting.lines_at_once))
     else:
-        each = tl.maximum(splitting.shares - 1, 1)
-        job = Job(helper // each, helper % each + 1, tl.zeros_like(helper))
-    return job
+        line = program // splitting.shares
+        steps = _share_steps(splitting, open_numbered(packing, walk, line).steps)
+        share = Share(line, program % splitting.shares * steps, steps)
+    return share
 
 
 @triton.jit
-def second_job(packing: Packing, walk: Walk, splitting: Splitting, line: tl.tensor) -> tuple[Job, tl.tensor]:
-    """And the helper that does it, if the line is long enough to have one."""
-    if splitting.pooled:
-        share, helper = _pool_share(packing, walk, splitting), tl.zeros_like(line)
-        for start in range(0, line, splitting.lines_at_once):
-            before = start + tl.arange(0, splitting.lines_at_once) < line
-            helper += tl.sum(tl.where(before, _helpers_from(packing, walk, splitting, start, share), 0))
-    else:
-        share, helper = tl.zeros_like(line), line * (splitting.shares - 1)
-    return Job(line, tl.zeros_like(line) + 1, share), helper
+def in_next_line(splitting: Splitting, share: Share, line: Line) -> Share:
+    """The same pooled share, as seen from the line after this one."""
+    return Share(share.line + 1, share.start - _extent(splitting, line), share.steps)
 
 
 @triton.jit
-def find_job(packing: Packing, walk: Walk, splitting: Splitting, program: tl.tensor) -> Job:
-    line, rank, share = program, tl.zeros_like(program), tl.zeros_like(program) + splitting.least_steps
-    if program >= packing.lines:
-        line, rank, share = helper_job(packing, walk, splitting, program - packing.lines)
-    elif splitting.pooled:  # noqa: SIM102 (one test is made by the compiler, the other by the kernel)
-        # A line within the least share is whole, whatever the others hold.
-        if open_numbered(packing, walk, line).steps > share:
-            share = _pool_share(packing, walk, splitting)
-    return Job(line, rank, share)
+def slot_of(splitting: Splitting, line: tl.tensor, program: tl.tensor) -> tl.tensor:
+    """Where a job leaves its partial results. The slots of a line's jobs are consecutive."""
+    return program + line if splitting.pooled else program
 
 
 @triton.jit
-def split_line(splitting: Splitting, job: Job, line: Line) -> tuple[tl.tensor, tl.tensor]:
-    """The steps in a share of the job's line, and the number of its jobs."""
-    share = job.pool_share if splitting.pooled else _share_of(splitting, line.steps)
-    return share, tl.maximum(tl.cdiv(line.steps, share), 1)
+def job_steps(share: Share, line_steps: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The first of a line's steps that lies in a share, and the one after the last."""
+    return tl.maximum(share.start, 0), tl.minimum(share.start + share.steps, line_steps)
+
+
+@triton.jit
+def has_job(packing: Packing, share: Share) -> tl.tensor:
+    return (share.line < packing.lines) & (share.start + share.steps > 0)

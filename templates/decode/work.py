@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 import sympy
@@ -9,7 +10,7 @@ from torch.utils._sympy.functions import FloorDiv, Max, Min
 
 from flexind.templates.decode.config import DecodeConfig
 from flexind.templates.decode.jobs import Splitting
-from flexind.templates.decode.kernels import Merging
+from flexind.templates.decode.merge_kernel import Merging
 from flexind.templates.entry import Value
 from flexind.templates.launch import Scalar
 from flexind.templates.portable.config import power_of_two_from
@@ -23,8 +24,9 @@ _OVERHEAD_STEPS = 4
 _SHORT_BYTES = 256 * 1024
 """The device may idle while a job of this size ends, and lose little."""
 _INVARIANT_KEYS, _INVARIANT_JOBS = 1024, 32
-_MOST_LINES_AT_ONCE = _MOST_SLOTS = 256
-_SUMS_PER_WARP = 2048
+_GAP_STEPS = 2
+_MOST_LINES_AT_ONCE = 256
+_CELL_COLUMNS, _SLOTS_AT_ONCE, _MOST_LANES = 16, 4, 128
 
 
 @dataclass(frozen=True)
@@ -33,10 +35,10 @@ class Work:
 
     splitting: Splitting
     programs: Size
+    slots: Size
     merges: Size
-    merges_by_line: bool
-    usual_jobs: int
-    """Of a line that is split."""
+    most_jobs: int
+    """Of one line."""
 
 
 def pools(problem: Problem) -> bool:
@@ -57,7 +59,7 @@ def number(size: Size) -> Value:
 
 
 def divide(problem: Problem, config: DecodeConfig, lines: Size, sharers: Size) -> Work:
-    step = config.tiling.stepped
+    step = config.step
     least_keys = _INVARIANT_KEYS if problem.batch_invariant else _LEAST_KEYS_PER_ROW * config.tiling.held
     least_steps = -(-least_keys // step)
     most = ceil_div(problem.kv_len, least_steps * step)
@@ -65,7 +67,7 @@ def divide(problem: Problem, config: DecodeConfig, lines: Size, sharers: Size) -
         # A paged cache's length is that of the whole pool, so it is no useful bound.
         return _line_by_line(lines, _INVARIANT_JOBS if problem.sparsity else most, least_steps, _INVARIANT_JOBS)
     jobs = Min(most, _jobs_that_pay(config, lines * sharers, ceil_div(problem.kv_len, step)))
-    if pools(problem) and not _are_short(problem, jobs):
+    if config.streams or (pools(problem) and not _are_short(problem, jobs)):
         return _pooled(problem, config, lines, sharers, least_steps)
     return _line_by_line(lines, jobs, least_steps, problem.sizes.hint(jobs))
 
@@ -79,31 +81,23 @@ def _jobs_that_pay(config: DecodeConfig, unsplit: Size, steps: Size) -> Size:
     return Min(filling, Max(1, steps * (enough - unsplit) - _OVERHEAD_STEPS * enough))
 
 
-def _line_by_line(lines: Size, jobs: Size, least_steps: int, usual_jobs: int) -> Work:
-    splitting = Splitting(False, number(jobs), least_steps, 0)
-    return Work(splitting, lines * jobs, lines * Min(jobs - 1, 1), True, usual_jobs)
+def _line_by_line(lines: Size, jobs: Size, least_steps: int, most_jobs: int) -> Work:
+    splitting = Splitting(False, number(jobs), least_steps, 0, 0, 0)
+    return Work(splitting, lines * jobs, lines * jobs, lines * Min(jobs - 1, 1), most_jobs)
 
 
 def _pooled(problem: Problem, config: DecodeConfig, lines: Size, sharers: Size, least_steps: int) -> Work:
     hint = problem.sizes.hint
     shares = Max(1, FloorDiv(sympy.Integer(config.programs), sympy.sympify(sharers)))
-    # No line is cut that ends before the device has so much as begun the others. Most programs then measure nothing.
-    least = Max(least_steps, ceil_div(_OVERHEAD_STEPS * lines * sharers, config.programs))
     at_once = min(max(power_of_two_from(hint(lines)), 32), _MOST_LINES_AT_ONCE)
-    splitting = Splitting(True, number(shares), number(least), at_once)
-    by_line = hint(lines) <= hint(shares)
-    return Work(splitting, lines + shares, lines if by_line else shares, by_line, hint(shares) // hint(lines) + 2)
+    measured = at_once if problem.sizes.known(lines <= at_once) else Scalar(lines)
+    splitting = Splitting(True, number(shares), least_steps, _GAP_STEPS, at_once, measured)
+    return Work(splitting, shares, shares + lines, shares, hint(shares))
 
 
-def merging_for(problem: Problem, work: Work, rows: int) -> tuple[Merging, int]:
-    """And the warps of a merging program. Few are best, since each repeats the same arithmetic on indices."""
-    slots, slices = min(power_of_two_from(work.usual_jobs), _MOST_SLOTS), 1
-    dim = problem.v_dim
-    while work.merges_by_line and dim % (64 * slices) == 0 and slots * dim > slices * _SUMS_PER_WARP:
-        slices *= 2
-    width = power_of_two_from(dim // slices)
-    slots = min(slots, 8 * _SUMS_PER_WARP // width)
-    # Each program of a pooled merge measures all lines, so there should not be one for each of many rows.
-    together = work.splitting.pooled and rows > 4 and slices == 1
-    band = min(max(4 * _SUMS_PER_WARP // (slots * width), 1), 4) if together else 1
-    return Merging(work.merges_by_line, band, slots, slices), max(1, band * slots * width // _SUMS_PER_WARP)
+def merging_for(problem: Problem, work: Work, rows: int) -> Merging:
+    cells_per_row = problem.v_dim // math.gcd(problem.v_dim, _CELL_COLUMNS)
+    cells, together = rows * cells_per_row, -(-work.most_jobs // _SLOTS_AT_ONCE)
+    lane_bits = (min(max(together, cells if work.splitting.pooled else 0, 32), _MOST_LANES) - 1).bit_length()
+    together = 1 if work.splitting.pooled else 1 << min((together - 1).bit_length(), lane_bits)
+    return Merging(lane_bits, _SLOTS_AT_ONCE, cells_per_row, -(-cells * together >> lane_bits))

@@ -14,7 +14,7 @@ from flexind.templates.mods.program import loads
 from flexind.templates.plan import Planned
 from flexind.templates.plan.patches import Patches
 from flexind.templates.problem import Problem, Unsupported
-from flexind.templates.tensor import Size, Tensor, divides
+from flexind.templates.tensor import Size, Tensor, has_aligned_rows
 
 _L2_SHARE = 0.4
 """Each half of the cache keeps its own copy of what its multiprocessors read."""
@@ -42,10 +42,7 @@ def descriptors(
     *,
     writes: bool = False,
 ) -> tuple[Descriptor, ...]:
-    vector = 16 // tensor.dtype.itemsize
-    strides = [stride for size, stride in zip(tensor.sizes[:3], tensor.strides, strict=False) if size != 1]
-    even = all(divides(vector, stride, problem.sizes) for stride in strides)
-    if not (tensor.aligned and even and tensor.strides[3] == 1):
+    if not has_aligned_rows(tensor, problem.sizes):
         raise Unsupported(f"the rows of {tensor.name} are not contiguous, or do not begin at multiples of 16 bytes")
     box: tuple[int, ...] = (rows,)
     if patches is not None:

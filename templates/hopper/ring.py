@@ -34,9 +34,9 @@ def _barriers(stages: gl.constexpr, arrivals: gl.constexpr) -> gl.shared_memory_
 
 
 @gluon.jit
-def make(tiles: gl.tuple, stages: gl.constexpr, consumers: gl.constexpr) -> Ring:
+def make(tiles: gl.tuple, stages: gl.constexpr, consumers: gl.constexpr, producers: gl.constexpr = 1) -> Ring:
     notes = gl.allocate_shared_memory(gl.int32, [stages, _NOTE], gl.SwizzledSharedLayout(1, 1, 1, [0]))
-    return Ring(_barriers(stages, 1), _barriers(stages, consumers), notes, tiles)
+    return Ring(_barriers(stages, producers), _barriers(stages, consumers), notes, tiles)
 
 
 @gluon.jit
@@ -78,9 +78,15 @@ def field(vector: gl.tensor, place: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
+def await_free(ring: Ring, count: gl.tensor) -> gl.tensor:
+    mbarrier.wait(ring.empty.index(slot(ring, count)), _phase(ring, count) ^ 1)
+    return slot(ring, count)
+
+
+@gluon.jit
 def claim(ring: Ring, count: gl.tensor, nbytes: gl.constexpr, note: gl.tuple = None) -> gl.shared_memory_descriptor:
     """Waits for a free slot. Returns the barrier on which `nbytes` must then arrive."""
-    mbarrier.wait(ring.empty.index(slot(ring, count)), _phase(ring, count) ^ 1)
+    await_free(ring, count)
     return expect(ring, count, nbytes, note)
 
 

@@ -21,7 +21,7 @@ from flexind.templates.mods.program import loads_by_score
 from flexind.templates.mods.ranges import Domain
 from flexind.templates.mods.rectangles import rectangle_tests
 from flexind.templates.mods.triton import BoundMod, bind, bind_nodes
-from flexind.templates.overlap import can_overlap
+from flexind.templates.overlap import can_overlap, overlap_options
 from flexind.templates.plan import kernel
 from flexind.templates.plan.estimate import has_undecided_edge, middle_line
 from flexind.templates.plan.layout import RECORD, Plan
@@ -135,7 +135,7 @@ def planner_launch(
     problem: Problem, name: str, body: Value, tree: dict[str, Value], programs: Size, **options: Value
 ) -> Launch:
     overlapped = can_overlap(problem.device)
-    options |= {"num_stages": 1, "debug": True} | ({"launch_pdl": True} if overlapped else {})
+    options |= {"num_stages": 1, "debug": True} | overlap_options(problem.device)
     return triton_launch(name, body, tree | {"overlapped": overlapped}, (programs,), shared=True, **options)
 
 

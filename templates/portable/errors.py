@@ -19,7 +19,7 @@ BAD_BLOCK = tl.constexpr(1)
 BAD_INDEX = tl.constexpr(2)
 
 # Triton drops assertions unless it debugs.
-_ASSERTING: dict[str, Any] = {"debug": True}
+ASSERTING: dict[str, Any] = {"debug": True}
 
 _AT_ONCE = 1024
 
@@ -47,9 +47,14 @@ def report(errors: Errors, status: tl.tensor) -> None:
 
 
 @triton.jit
-def check(statuses: tl.tensor, programs: tl.tensor, at_once: tl.constexpr) -> None:
-    program = tl.program_id(0) * at_once + tl.arange(0, at_once)
+def check_from(statuses: tl.tensor, programs: tl.tensor, first: tl.tensor, at_once: tl.constexpr) -> None:
+    program = first + tl.arange(0, at_once)
     _raise(tl.max(tl.load(statuses + program, program < programs, other=0)))
+
+
+@triton.jit
+def check(statuses: tl.tensor, programs: tl.tensor, at_once: tl.constexpr) -> None:
+    check_from(statuses, programs, tl.program_id(0) * at_once, at_once)
 
 
 def checked_launch(
@@ -57,7 +62,7 @@ def checked_launch(
 ) -> Steps:
     """The launches and scratch of a kernel that takes `errors`, and passes them to `report`."""
     if not (possible and deferred):
-        options |= _ASSERTING if possible else {}
+        options |= ASSERTING if possible else {}
         return Steps((triton_launch(name, body, tree | {"errors": Errors(possible, None)}, (programs,), **options),))
     statuses = Tensor.contiguous(f"{name}_statuses", torch.int32, (programs,))
     errors = Errors(True, Pointer(statuses, writes=True))
@@ -68,4 +73,4 @@ def checked_launch(
 def checking(statuses: Tensor) -> Launch:
     """The launch that asserts on statuses which an earlier one stored."""
     tree = {"statuses": Pointer(statuses), "programs": Scalar(statuses.numel), "at_once": _AT_ONCE}
-    return triton_launch("check", check, tree, (ceil_div(statuses.numel, _AT_ONCE),), **_ASSERTING)
+    return triton_launch("check", check, tree, (ceil_div(statuses.numel, _AT_ONCE),), **ASSERTING)

@@ -62,7 +62,7 @@ def mod_indices(queries: Lanes, keys: Lanes, keys_down: tl.constexpr) -> Indices
 
 @triton.jit
 def _any_in_row(flags: tl.tensor, like: tl.tensor) -> tl.tensor:
-    return tl.max((flags | tl.zeros(like.shape, tl.int1)).to(tl.int32), 1)
+    return tl.max(tl.broadcast(flags, like)[0].to(tl.int32), 1)
 
 
 @triton.jit

@@ -13,6 +13,7 @@ import triton.language as tl
 
 from flexind.templates.entry import Value
 from flexind.templates.lists import list_row
+from flexind.templates.triton_compat import columns_beside
 
 
 class Matrix(NamedTuple):
@@ -34,6 +35,9 @@ class Matrix(NamedTuple):
     tensor_maps: Value
     deferred: Value
     """Rows are too wide for shared memory, so each part is read anew where a product needs it."""
+    rotates: Value = False
+    rotation: Value = 0
+    """If it `rotates`, a tile's columns are those of the tensor moved right by this multiple of 8, in a circle."""
 
 
 class Lanes(NamedTuple):
@@ -60,11 +64,14 @@ def addresses(tensor: tl.tuple, lanes: Lanes) -> tl.tensor:
 
 
 @triton.jit
-def _elements(matrix: Matrix, lanes: Lanes, part: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    columns = matrix.starts[part] + tl.arange(0, matrix.widths[part])
+def elements(matrix: Matrix, lanes: Lanes, part: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    columns = matrix.starts[part] + columns_beside(lanes.index, matrix.widths[part])
+    width: tl.constexpr = matrix.starts[-1] + matrix.widths[-1]
+    if matrix.rotates:
+        columns = tl.max_contiguous(tl.multiple_of((columns + width - matrix.rotation) % width, 8), 8)
     pointers = addresses(matrix, lanes)[:, None] + columns.to(tl.int64)[None, :] * matrix.strides[3]
     inside = lanes.live[:, None]
-    if matrix.starts[part] + matrix.widths[part] > matrix.dim:
+    if (width if matrix.rotates else matrix.starts[part] + matrix.widths[part]) > matrix.dim:
         inside = inside & (columns < matrix.dim)[None, :]
     return pointers, inside
 
@@ -100,7 +107,7 @@ def _load_part(matrix: Matrix, lanes: Lanes, part: tl.constexpr) -> tl.tensor:
         descriptor = tl.make_tensor_descriptor(head, shape, strides, [rows, matrix.widths[part]])
         values = descriptor.load([lanes.start, matrix.starts[part]])
     else:
-        pointers, inside = _elements(matrix, lanes, part)
+        pointers, inside = elements(matrix, lanes, part)
         values = tl.load(pointers, inside, other=0.0, volatile=matrix.deferred)
     if matrix.encoding != "":
         values = _decode_fp8(values, matrix.encoding)
@@ -128,7 +135,7 @@ def part_of(matrix: Matrix, tile: tl.tuple, part: tl.constexpr) -> tl.tensor:
 @triton.jit
 def store(matrix: Matrix, lanes: Lanes, tile: tl.tuple) -> None:
     for part in tl.static_range(len(matrix.widths)):
-        pointers, inside = _elements(matrix, lanes, part)
+        pointers, inside = elements(matrix, lanes, part)
         tl.store(pointers, tile[part].to(matrix.base.dtype.element_ty), inside)
 
 

@@ -97,10 +97,10 @@ def open_line(walk: Walk, b: tl.tensor, h: tl.tensor, line: tl.tensor) -> Line:
     pointers = ()
     bad = b < 0
     if len(walk.lists) == 0:
-        blocks = tl.zeros_like(b) + tl.cdiv(walk.stepped.length, walk.stepped.block)
+        blocks = b * 0 + tl.cdiv(walk.stepped.length, walk.stepped.block)
         partial = blocks
     else:
-        blocks = tl.zeros_like(b)
+        blocks = b * 0
         for kind in tl.static_range(len(walk.lists)):
             count, bad_count = list_count(walk.lists[kind], b, h, line)
             bad |= bad_count
@@ -200,3 +200,17 @@ def take_step(walk: Walk, line: Line, step: tl.tensor, fetched: tl.tuple, b: tl.
         if walk.stepped.ragged:
             edge |= lanes.start > walk.stepped.length - walk.stepped.tile
     return Step(lanes, full, partial, edge, bad)
+
+
+@triton.jit
+def gather_step(
+    walk: Walk, line: Line, first: tl.tensor, last: tl.tensor, lanes: tl.tensor, b: tl.tensor, h: tl.tensor
+) -> Step:
+    """Steps `first` to `last`, as far as there are lanes. Each lane looks up its own block, in a line of its own."""
+    position = first * walk.stepped.tile + lanes
+    entry = position // walk.stepped.block
+    live = (position < last * walk.stepped.tile) & (entry < line.blocks)
+    start, bad = _block_start(walk.stepped, _fetch_entry(walk, line, entry))
+    index = start + position % walk.stepped.block
+    keys = Lanes(b, h, first, index, live & (index < walk.stepped.length))
+    return Step(keys, entry >= line.partial, True, True, bad & live)

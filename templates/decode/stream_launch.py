@@ -1,0 +1,100 @@
+"""Which calls the streaming kernel can take, and its launch."""
+
+from __future__ import annotations
+
+import itertools
+from dataclasses import replace
+
+import torch
+
+from flexind.templates.decode.config import DecodeConfig, streamed_widths
+from flexind.templates.decode.jobs import Splitting
+from flexind.templates.decode.kernels import Task
+from flexind.templates.decode.stream_kernel import LINE, stream
+from flexind.templates.decode.stream_plan import Streaming
+from flexind.templates.entry import Value, triton_launch
+from flexind.templates.launch import Pointer
+from flexind.templates.mods.program import Mod, loads
+from flexind.templates.overlap import overlap_options
+from flexind.templates.portable import arguments
+from flexind.templates.portable.forward_kernel import Inputs
+from flexind.templates.portable.tiles import Matrix
+from flexind.templates.problem import Problem
+from flexind.templates.steps import Steps
+from flexind.templates.tensor import Size, Tensor, broadcast, has_aligned_rows
+
+_MOST_MASK_ROWS = 8
+_ROUND_TILES = 4
+_LINE_BYTES = 128
+_REGISTERS = {1: (128, 120, 88), 2: (72, 64, 56)}
+"""By the programs on a multiprocessor: a thread's at launch, in the copier and in the planner.
+
+The consumer has the rest. The first number leaves room for the merge to start.
+"""
+
+
+def can_stream(problem: Problem, config: DecodeConfig) -> bool:
+    inputs = problem.query, problem.key, problem.value
+    plain = all(t.dtype == problem.query.dtype and t.dtype.itemsize == 2 and t.sizes[3] % 8 == 0 for t in inputs)
+    # The consumer waits for each load of the score_mod, so the planner must have brought it near.
+    near = _loaded_by_key(problem.score_mod) <= _loaded_by_key(problem.mask_mod)
+    few = config.heads * config.queries <= _MOST_MASK_ROWS * _rows_alike(problem, config)
+    aligned = all(has_aligned_rows(tensor, problem.sizes) for tensor in inputs)
+    return plain and near and few and aligned and not problem.batch_invariant
+
+
+def _loaded_by_key(mod: Mod | None) -> set[Tensor]:
+    """Each mod has a name of its own for a tensor that both capture."""
+    return {replace(load.value, name="") for load in loads(mod) if load.depends_on & {"kv", "score"}}
+
+
+def _rows_alike(problem: Problem, config: DecodeConfig) -> int:
+    read = problem.mask_mod.depends_on if problem.mask_mod else ()
+    return 1 if "h" in read else config.heads if "q" in read else config.heads * config.queries
+
+
+def splits_lines(problem: Problem) -> bool:
+    """Whether rows of keys or values begin or end inside a line of the caches."""
+    return any(t.sizes[3] * t.dtype.itemsize % _LINE_BYTES != 0 for t in (problem.key, problem.value))
+
+
+def _skew(problem: Problem, tensor: Tensor) -> int:
+    """Zero unless all the rows of a head begin at the same place in a line."""
+    by_head, by_key = map(problem.sizes.hint, tensor.strides[1:3])
+    return by_head % LINE.value if by_key % LINE.value == 0 and by_head % 8 == 0 else 0
+
+
+def _widened(matrix: Matrix, skew: int) -> Matrix:
+    widths = streamed_widths(matrix.dim)
+    return matrix._replace(starts=(0, *itertools.accumulate(widths[:-1])), widths=widths, rotates=skew != 0)
+
+
+def stream_steps(problem: Problem, config: DecodeConfig, task: Task, splitting: Splitting, programs: Size) -> Steps:
+    """Its scratch is the statuses."""
+    # Only as 0 is the stride of an axis of size 1 sure to keep the rows' alignment.
+    inputs = [broadcast(tensor, tensor.sizes) for tensor in (problem.query, problem.key, problem.value)]
+    query, key, value = (arguments.matrix(problem, tensor) for tensor in inputs)
+    key_skew, value_skew = (_skew(problem, tensor) for tensor in inputs[1:])
+    tiling, statuses = config.tiling, Tensor.contiguous("decode_statuses", torch.int32, (2 * programs,))
+    average, *workers = _REGISTERS[config.programs // problem.device.multiprocessors]
+    tree = {
+        "task": task._replace(
+            inputs=Inputs(
+                _widened(query, key_skew), _widened(key, key_skew), _widened(value, value_skew), problem.group
+            ),
+            results=task.results._replace(out=_widened(task.results.out, value_skew)),
+            partials=task.partials._replace(weighted=_widened(task.partials.weighted, value_skew)),
+            scoring=task.scoring._replace(sieve=None),
+        ),
+        "splitting": splitting,
+        "streaming": Streaming(
+            tiling.stepped, tiling.stages, _ROUND_TILES, _rows_alike(problem, config), key_skew, value_skew
+        ),
+        "statuses": Pointer(statuses, writes=True),
+        "registers": tuple(workers),
+    }
+    options: dict[str, Value] = {"num_warps": 4, "maxnreg": average, **overlap_options(problem.device)}
+    launch = triton_launch(
+        "decode_stream", stream, tree, (programs,), language="gluon", fetches_lines=splits_lines(problem), **options
+    )
+    return Steps((launch,), (statuses,))

@@ -1,0 +1,185 @@
+"""The decoding template's streaming kernel. Without an H100 it is only compiled.
+
+For memory errors: PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer pytest test/test_decode_stream.py -k head_dims
+"""
+
+import random
+
+import pytest
+import torch
+from conftest import Target
+from oracle import check_attention
+from raw_calls import RawCall, on_hopper
+from torch._inductor.utils import run_and_get_code
+from torch.nn.attention.experimental._paged_attention import PagedAttention
+from torch.nn.attention.flex_attention import AuxRequest, create_block_mask, flex_attention
+
+from flexind.lowerings.device import describe_device
+from flexind.templates import decode
+from flexind.templates.decode import recipes
+
+STREAM = Target("stream", "cuda", "auto", torch.bfloat16, 128)
+
+COMPILE = """
+import sys, torch
+from raw_calls import RawCall
+from torch.nn.attention.flex_attention import create_block_mask
+from cross_compile import DEVICES
+from flexind.fallbacks import cross_compile
+from flexind.templates import decode
+
+batch, queries, dim = map(int, sys.argv[1].split(":"))
+shapes = (batch, queries, 32, dim), (batch, 40000, 8, dim)
+query, key = (torch.empty(shape, dtype=torch.bfloat16, device="meta").transpose(1, 2) for shape in shapes)
+mask = create_block_mask(lambda b, h, q, kv: q + 500 * b >= kv, batch, None, queries, 40000, "cpu")
+launches = decode.forward(RawCall(DEVICES["sm_90"], query, key, key, mask).forward()).launches
+stream, merge = (cross_compile(launch, DEVICES["sm_90"]) for launch in launches)
+assert stream.name == "flexind_decode_stream"
+print(stream.metadata.shared, *map(stream.asm["sass"].count, ("HGMMA", "WARPGROUP.DEPBAR", "LTC128B")))
+"""
+
+BAD_INPUT = """
+import sys, torch
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+
+query, key = (torch.randn(2, 8, length, 128, dtype=torch.bfloat16, device="cuda") for length in (1, 9000))
+table, index = torch.ones(4, device="cuda"), torch.zeros(2, 2, dtype=torch.int64, device="cuda")
+mask = create_block_mask(lambda b, h, q, kv: table[index[0, b]] > 0, 2, None, 1, 9000, "cuda")
+attend = torch.compile(flex_attention, backend="flexind")
+attend(query, key, key, lambda score, b, h, q, kv: score * table[index[1, b]], mask).cpu()
+print("sound", flush=True)
+{"block": mask.kv_indices[1, 0, 0], "mask": index[0], "score": index[1]}[sys.argv[1]][1] = 1 << 20
+try:
+    attend(query, key, key, lambda score, b, h, q, kv: score * table[index[1, b]], mask).cpu()
+except RuntimeError as error:
+    print(error)
+"""
+
+
+@pytest.mark.parametrize(
+    "case", ["32:1:96", *(pytest.param(c, marks=pytest.mark.slow) for c in ("2:1:64", "2:4:128", "2:8:256"))]
+)
+def test_the_kernel_fits_and_keeps_its_products_asynchronous(run_python, case):
+    shared_bytes, products, waits, hinted_copies = map(int, run_python(COMPILE, case).split())
+    assert shared_bytes <= 227 * 1024
+    assert 0 < waits <= products / 4
+    assert (hinted_copies > 0) == case.endswith(":96")
+
+
+@pytest.fixture
+def attend(monkeypatch):
+    """flex_attention on the streaming kernel, however small the cache."""
+    monkeypatch.setattr(recipes, "_LEAST_STREAMED_BYTES", 0)
+
+    def attend(*arguments, dynamic=False, **keywords):
+        compiled = STREAM.compile(flex_attention, dynamic=dynamic, inductor={"fx_graph_cache": False})
+        result, (code,) = run_and_get_code(compiled, *arguments, **keywords, enable_gqa=True)
+        assert "flexind_decode_stream" in code
+        return result
+
+    return attend
+
+
+def tokens_first(batch, heads, length, dim, dtype=None):
+    return STREAM.randn(batch, length, heads, dim, dtype=dtype).transpose(1, 2)
+
+
+@on_hopper
+@pytest.mark.parametrize("dims", [(64, 64), (80, 80), (112, 72), (160, 160), (192, 128), (224, 256)], ids=str)
+def test_head_dims_and_keys_that_nothing_sees(dims):
+    """The first sequence is empty. The keys past the end of each are NaN."""
+    query, key, value = tokens_first(3, 24, 1, dims[0]), *(tokens_first(3, 8, 6001, dim) for dim in dims)
+    mask = create_block_mask(lambda b, h, q, kv: kv < 2999 * b, 3, None, 1, 6001, "cuda")
+    raw = RawCall(describe_device(query.device), query, key, value, mask)
+    for name, b in ((name, b) for name in ("key", "value") for b in range(3)):
+        raw.tensors[name] = raw.tensors[name].clone()
+        raw.tensors[name][b, :, 2999 * b :] = torch.nan
+    recipe = raw.run(decode.forward(raw.forward()))
+    assert recipe.launches[0].kernel.name == "flexind_decode_stream"
+    raw.check()
+    first = raw.tensors["out"].clone()
+    raw.run(recipe)
+    assert torch.equal(raw.tensors["out"], first)
+
+
+@on_hopper
+@pytest.mark.parametrize("page_size", [16, 256])
+def test_one_long_sequence_among_hundreds_in_shuffled_pages(attend, page_size):
+    batch, longest = 300, 2048
+    lengths = torch.randint(1, 90, (batch,), device="cuda").index_fill_(0, torch.tensor(280, device="cuda"), longest)
+    paged = PagedAttention(batch * longest // page_size, page_size, batch, device="cuda")
+    random.Random(0).shuffle(paged.empty_pages)
+    sequences = torch.arange(batch, device="cuda")
+    for sequence in sequences:
+        paged.reserve(sequence, torch.tensor(longest, device="cuda"))
+    query, key, value = STREAM.qkv(1, longest, batch=batch, heads=4, kv_heads=1, head_dim=64)
+    pools = [STREAM.randn(1, 1, batch * longest, 64) for _ in range(2)]
+    paged.assign(sequences, torch.arange(longest, device="cuda").expand(batch, -1), key, value, *pools)
+
+    def mask_mod(b, h, q, kv):
+        return kv < lengths[b]
+
+    def score_mod(score, b, h, q, kv):
+        return score + (kv - lengths[b]) / (16 * h + 16)
+
+    mask = paged.convert_logical_block_mask(
+        create_block_mask(mask_mod, batch, None, 1, longest, "cuda", (128, page_size))
+    )
+    out = attend(query, *pools, paged.get_score_mod(score_mod), mask)
+    check_attention(out, query, key, value, score_mod=score_mod, mask_mod=mask_mod)
+
+
+@on_hopper
+@pytest.mark.parametrize("fault", ["block", "mask", "score"])
+def test_bad_input_is_a_device_assertion(run_python, fault):
+    printed = run_python(BAD_INPUT, fault)
+    assert printed.startswith("sound")
+    assert "device-side assert" in printed
+
+
+def pytest_generate_tests(metafunc):
+    if "seed" in metafunc.fixturenames:
+        metafunc.parametrize("seed", range(metafunc.config.getoption("--draws")))
+
+
+@on_hopper
+def test_random_problem(attend, seed):
+    rng = random.Random(seed)
+    torch.manual_seed(seed)
+    batch, kv_heads, by_head = rng.choice([1, 2, 5, 40]), rng.choice([1, 2, 8]), rng.random() < 0.25
+    group = rng.randint(1, 8)
+    q_len = rng.choice([1, rng.randint(1, min(8, (8 if by_head else 32) // group))])
+    kv_len, heads = rng.choice([rng.randint(9, 200), rng.randint(200, 5000)]), kv_heads * group
+    qk_dim = rng.choice([64, 128, 256, 8 * rng.randint(8, 32)])
+    v_dim, dtype = rng.choice([qk_dim, qk_dim, 8 * rng.randint(8, 32)]), rng.choice([torch.bfloat16, torch.float16])
+    lengths, table = torch.randint(0, kv_len + 1, (batch,)).cuda(), (torch.rand(q_len, kv_len) < 0.3).cuda()
+    slopes, stripe = torch.randn(heads).cuda(), rng.choice([3, 200])
+    mask_mod = rng.choice(
+        [
+            lambda b, h, q, kv: kv < lengths[b],
+            lambda b, h, q, kv: (kv < lengths[b] + q) & (kv >= lengths[b] - 700),
+            lambda b, h, q, kv: table[q, kv],
+            lambda b, h, q, kv: (kv // stripe + b) % 3 == 0,
+        ]
+    )
+    if by_head:
+        mask_mod = lambda b, h, q, kv: (kv + q) // stripe % (h + 2) == 0  # noqa: E731
+    block = rng.choice([128, (128, 16), (q_len, 256), (rng.randint(1, 9), rng.randint(8, 150)), (128, 2048)])
+    call = {
+        "block_mask": create_block_mask(mask_mod, batch, heads if by_head else None, q_len, kv_len, "cuda", block),
+        "score_mod": rng.choice(
+            [
+                None,
+                None,
+                lambda s, b, h, q, kv: 5 * torch.tanh(s / 5),
+                lambda s, b, h, q, kv: s + slopes[h] * (kv - q) / 64,
+            ]
+        ),
+        "scale": rng.choice([None, None, -0.1]),
+    }
+    make = rng.choice([tokens_first, lambda *sizes, dtype: STREAM.randn(*sizes, dtype=dtype)])
+    kv_sizes = rng.choice([batch, batch, 1]), kv_heads, kv_len
+    shapes = (batch, heads, q_len, qk_dim), (*kv_sizes, qk_dim), (*kv_sizes, v_dim)
+    inputs = [make(*shape, dtype=dtype) for shape in shapes]
+    out, aux = attend(*inputs, **call, return_aux=AuxRequest(lse=True), dynamic=rng.random() < 0.25)
+    check_attention((out, aux.lse), *inputs, **call)
