@@ -53,8 +53,8 @@ class Demand:
     """There is no score_mod, and keys need no conversion."""
     brief: bool
     """Lines are too short to split, and too few to fill the device."""
-    crowded: bool
-    """There are about as many lines as multiprocessors, or more."""
+    straddles: bool
+    """A row of keys or values may touch one line of the caches more than its length needs."""
 
 
 def decode_config(device: Device, shape: Shape, demand: Demand) -> DecodeConfig:
@@ -88,16 +88,12 @@ def stream_config(device: Device, shape: Shape, demand: Demand) -> DecodeConfig 
     if device.arch != "sm_90" or rows not in _STREAMED_ROWS or max(dims) > 256 or sum(dims) < 128:
         return None
     key_bytes = shape.itemsize * sum(sum(streamed_widths(dim)) for dim in dims)
-    # A tile takes a program about a microsecond, however few its bytes, and the memory delivers 24 KB in that time.
-    keys, programs = 64, 1
-    if key_bytes <= 512 and rows == _STREAMED_ROWS.start and demand.crowded and demand.bare:
-        programs = 2  # Short lines would leave larger tiles half empty.
-    elif key_bytes <= 512 and rows <= 16:
-        keys = 128
+    # A tile takes about a microsecond, however few its bytes, and the memory delivers 24 KB in that time.
+    keys = 128 if key_bytes <= 512 and rows <= 16 and not demand.straddles else 64
     # More bytes under way than this slow the stream down.
-    stages = 3 if programs * keys * key_bytes <= _STEP_BYTES else 2
+    stages = 3 if keys * key_bytes <= _STEP_BYTES else 2
     tiling = Tiling(rows, keys, 4, stages)
-    return DecodeConfig(tiling, demand.heads, demand.queries, programs * device.multiprocessors, streams=True)
+    return DecodeConfig(tiling, demand.heads, demand.queries, device.multiprocessors, streams=True)
 
 
 def _for_sm_90(shape: Shape, demand: Demand, tiling: Tiling) -> tuple[Tiling, int]:

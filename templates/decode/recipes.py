@@ -88,9 +88,10 @@ def _default_config(problem: Problem) -> DecodeConfig:
     hint, key = problem.sizes.hint, problem.key
     pools_read = 1 if key.strides[0] == 0 else problem.batch
     cache_bytes = hint(pools_read * problem.kv_heads * problem.kv_len) * Shape.of(problem).key_bytes
-    # Without lists the general kernel is as fast, unless it merges wide rows or multiplies in parts.
-    even = problem.sparsity is None and (_occupied(problem) > 0.5 or {problem.qk_dim, problem.v_dim} <= {64, 128})
-    return general if streamed is None or even or cache_bytes < _LEAST_STREAMED_BYTES else streamed
+    # Without lists the general kernel is as fast, unless it merges wide rows or splits the caches' lines.
+    merges_wide = _occupied(problem) < 0.5 and problem.v_dim > 128
+    pays = problem.sparsity is not None or merges_wide or splits_lines(problem)
+    return streamed if streamed and pays and cache_bytes >= _LEAST_STREAMED_BYTES else general
 
 
 def _occupied(problem: Problem) -> float:
@@ -105,7 +106,8 @@ def _configs(problem: Problem) -> tuple[DecodeConfig, DecodeConfig | None]:
     occupied = _occupied(problem)
     brief = 0.35 < occupied < 0.75 and hint(problem.kv_len) <= _BRIEF_KEYS and not problem.batch_invariant
     bare = problem.score_mod is None and problem.key.dtype == problem.query.dtype
-    demand = Demand(problem.group, queries, pools(problem), bare, brief, crowded=occupied > 0.5)
+    straddles = any(-dim % 64 < 64 - math.gcd(dim, 64) for dim in (problem.qk_dim, problem.v_dim))
+    demand = Demand(problem.group, queries, pools(problem), bare, brief, straddles)
     given = problem.device, Shape.of(problem), demand
     streamed = stream_config(*given)
     return decode_config(*given), streamed if streamed and can_stream(problem, streamed) else None
@@ -185,9 +187,7 @@ def _attention_steps(call: Forward, config: DecodeConfig) -> Steps:
         unchecked = steps.scratch[0] if options["possible"] else None
     else:
         tree = {"task": task, "splitting": work.splitting, "overlapped": can_overlap(problem.device)}
-        options |= overlap_options(problem.device) | {
-            "fetches_lines": problem.device.arch == "sm_90" and splits_lines(problem)
-        }
+        options |= overlap_options(problem.device)
         steps = checked_launch("decode", kernels.decode, tree, work.programs * sharers, **options)
     if scratch is None:
         return steps

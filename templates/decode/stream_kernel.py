@@ -21,7 +21,7 @@ from flexind.templates.decode.jobs import (
     slot_of,
 )
 from flexind.templates.decode.kernels import Partials, Task, write_partials
-from flexind.templates.decode.stream_plan import CONTINUE, END_LINE, STOP, Streaming, next_tile, read
+from flexind.templates.decode.stream_plan import CONTINUE, END_LINE, STOP, Streaming, Tile, open_tile, read
 from flexind.templates.hopper import ring
 from flexind.templates.hopper.ring import Ring
 from flexind.templates.hopper.tiles import accumulator_layout, at, finish, start_inner_products
@@ -81,11 +81,11 @@ def _prefetch(matrix: Matrix, lanes: Lanes) -> None:
 
 
 @gluon.jit
-def _start_memory(task: Task, share: Share, sharer: gl.tensor) -> None:
+def _start_memory(task: Task, splitting: Splitting, share: Share, sharer: gl.tensor) -> None:
     """Gives the memory the first keys of a share to fetch, during the two microseconds until they are planned."""
     if has_job(task.packing, share):
         line = open_numbered(task.packing, task.walk, share.line)
-        first, last = job_steps(share, line.steps)
+        first, last = job_steps(splitting, share, line)
         queries, kv_head = packed_lanes(task.packing, task.walk, share.line, sharer, 0)
         lanes = gl.arange(0, _THREADS, gl.BlockedLayout([1], [32], [4], [0]))
         keys = gather_step(task.walk, line, first, last, lanes, queries.b, kv_head).lanes
@@ -94,24 +94,34 @@ def _start_memory(task: Task, share: Share, sharer: gl.tensor) -> None:
 
 
 @gluon.jit
+def _advance(tile: Tile, count: gl.tensor, jobs: gl.tensor, begins: gl.tensor) -> gl.tuple:
+    """Counts the filled tiles and the finished jobs that had any, and tells whether the next would be a job's first.
+
+    Queries take their slots by those jobs, so a free slot for a tile means one for its queries too.
+    """
+    ends, unfilled = tile.action != CONTINUE, begins & ~tile.filled
+    return count + tile.filled, jobs + (ends & ~unfilled), ends | unfilled
+
+
+@gluon.jit
 def _copier(task: Task, streaming: Streaming, plans: Ring, held: Ring, sharer: gl.tensor) -> None:
-    """Queries take their slots job by job. Each job has a tile, so a free slot for that means one for its queries."""
     layout: gl.constexpr = gl.SliceLayout(1, _row_by_row(min(task.inputs.key.widths[-1], task.inputs.value.widths[-1])))
     rows = gl.arange(0, task.packing.rows, layout)
     count, jobs, begins = sharer * 0, sharer * 0, sharer >= 0
-    tile, line, action = next_tile(plans, streaming, count - 1)
-    while action != STOP:
-        queries, kv_head = packed_lanes(task.packing, task.walk, line, sharer, rows)
-        index = read(plans.tiles.keys, streaming, tile, layout)
-        keys = Lanes(queries.b, kv_head, line, index, index >= 0)
-        key_rotation, slot = _rotation(streaming.key_skew, kv_head), ring.await_free(held, count)
-        if begins:
-            _copy(task.inputs.query, key_rotation, queries, held.tiles.query, ring.slot(held, jobs))
-        _copy(task.inputs.key, key_rotation, keys, held.tiles.key, slot)
-        _copy(task.inputs.value, _rotation(streaming.value_skew, kv_head), keys, held.tiles.value, slot)
-        async_copy.mbarrier_arrive(held.full.index(slot), increment_count=False)
-        count, jobs, begins = count + 1, jobs + begins, action != CONTINUE
-        tile, line, action = next_tile(plans, streaming, tile)
+    tile = open_tile(plans, streaming, count)
+    while tile.action != STOP:
+        if tile.filled:
+            queries, kv_head = packed_lanes(task.packing, task.walk, tile.line, sharer, rows)
+            index = read(plans.tiles.keys, streaming, tile.number, layout)
+            keys = Lanes(queries.b, kv_head, tile.line, index, index >= 0)
+            key_rotation, slot = _rotation(streaming.key_skew, kv_head), ring.await_free(held, count)
+            if begins:
+                _copy(task.inputs.query, key_rotation, queries, held.tiles.query, ring.slot(held, jobs))
+            _copy(task.inputs.key, key_rotation, keys, held.tiles.key, slot)
+            _copy(task.inputs.value, _rotation(streaming.value_skew, kv_head), keys, held.tiles.value, slot)
+            async_copy.mbarrier_arrive(held.full.index(slot), increment_count=False)
+        count, jobs, begins = _advance(tile, count, jobs, begins)
+        tile = open_tile(plans, streaming, tile.number + 1)
     async_copy.commit_group()
     async_copy.wait_group(0)
 
@@ -201,26 +211,29 @@ def _consumer(
     rows = gl.arange(0, task.packing.rows, gl.SliceLayout(0, layout))
     weights = gl.allocate_shared_memory(held.tiles.value[0].dtype, [task.packing.rows, streaming.keys], _SWIZZLED)
     softmax, faults = _nothing(task, streaming), gl.zeros([streaming.keys], gl.int32, by_key)
-    count, jobs = sharer * 0, sharer * 0
-    tile, line, action = next_tile(plans, streaming, count - 1)
-    while action != STOP:
-        queries, _ = packed_lanes(task.packing, task.walk, line, sharer, rows)
-        bits = read(plans.tiles.kept, streaming, tile, by_key)[:, None] >> rows[None, :]
-        kept = (bits & 1 != 0) & queries.live[None, :]
-        kv = gl.maximum(read(plans.tiles.keys, streaming, tile, by_key), 0)
-        indices = Indices(queries.b, queries.h[None, :], gl.where(queries.live, queries.index, 0)[None, :], kv[:, None])
-        slot = ring.acquire(held, count)
-        fence_async_shared()
-        zeros = gl.zeros([streaming.keys, task.packing.rows], gl.float32, layout)
-        started = start_inner_products(at(held.tiles.key, slot), at(held.tiles.query, ring.slot(held, jobs)), zeros)
-        scores, faults = masked_scores(task.scoring, warpgroup_mma_wait(0, deps=[started]), indices, None, faults, kept)
-        softmax = _weigh(task, softmax, scores, at(held.tiles.value, slot), weights)
-        ring.release(held, count, True)
-        if action != CONTINUE:
-            _write(task, streaming, softmax, line, action, slot_of(splitting, line, program), sharer)
-            softmax, jobs = _nothing(task, streaming), jobs + 1
-        count += 1
-        tile, line, action = next_tile(plans, streaming, tile)
+    count, jobs, begins = sharer * 0, sharer * 0, sharer >= 0
+    tile = open_tile(plans, streaming, count)
+    while tile.action != STOP:
+        if tile.filled:
+            queries, _ = packed_lanes(task.packing, task.walk, tile.line, sharer, rows)
+            bits = read(plans.tiles.kept, streaming, tile.number, by_key)[:, None] >> rows[None, :]
+            kept = (bits & 1 != 0) & queries.live[None, :]
+            q = gl.where(queries.live, queries.index, 0)
+            kv = gl.maximum(read(plans.tiles.keys, streaming, tile.number, by_key), 0)
+            indices = Indices(queries.b, queries.h[None, :], q[None, :], kv[:, None])
+            slot = ring.acquire(held, count)
+            fence_async_shared()
+            zeros = gl.zeros([streaming.keys, task.packing.rows], gl.float32, layout)
+            started = start_inner_products(at(held.tiles.key, slot), at(held.tiles.query, ring.slot(held, jobs)), zeros)
+            products = warpgroup_mma_wait(0, deps=[started])
+            scores, faults = masked_scores(task.scoring, products, indices, None, faults, kept)
+            softmax = _weigh(task, softmax, scores, at(held.tiles.value, slot), weights)
+            ring.release(held, count, True)
+        if tile.action != CONTINUE:
+            _write(task, streaming, softmax, tile.line, tile.action, slot_of(splitting, tile.line, program), sharer)
+            softmax = _nothing(task, streaming)
+        count, jobs, begins = _advance(tile, count, jobs, begins)
+        tile = open_tile(plans, streaming, tile.number + 1)
     return gl.max(faults, 0) * BAD_INDEX if task.scoring.score_faults else count * 0
 
 
@@ -239,7 +252,7 @@ def _member(
     if number == 2:
         gl.store(statuses + 2 * gl.program_id(0), stream_plan.plan(task, splitting, streaming, plans, share, sharer))
     elif number == 1:
-        _start_memory(task, share, sharer)
+        _start_memory(task, splitting, share, sharer)
         _copier(task, streaming, plans, held, sharer)
     else:
         gl.store(

@@ -24,13 +24,10 @@ from flexind.templates.steps import Steps
 from flexind.templates.tensor import Size, Tensor, broadcast, has_aligned_rows
 
 _MOST_MASK_ROWS = 8
-_ROUND_TILES = 4
+_ROUND_KEYS = 512
 _LINE_BYTES = 128
-_REGISTERS = {1: (128, 120, 88), 2: (72, 64, 56)}
-"""By the programs on a multiprocessor: a thread's at launch, in the copier and in the planner.
-
-The consumer has the rest. The first number leaves room for the merge to start.
-"""
+_REGISTERS, _COPIER_REGISTERS, _PLANNER_REGISTERS = 128, 120, 88
+"""The first is the average, which leaves room for a program of the merge. The consumer has what the others leave."""
 
 
 def can_stream(problem: Problem, config: DecodeConfig) -> bool:
@@ -76,7 +73,6 @@ def stream_steps(problem: Problem, config: DecodeConfig, task: Task, splitting: 
     query, key, value = (arguments.matrix(problem, tensor) for tensor in inputs)
     key_skew, value_skew = (_skew(problem, tensor) for tensor in inputs[1:])
     tiling, statuses = config.tiling, Tensor.contiguous("decode_statuses", torch.int32, (2 * programs,))
-    average, *workers = _REGISTERS[config.programs // problem.device.multiprocessors]
     tree = {
         "task": task._replace(
             inputs=Inputs(
@@ -88,12 +84,17 @@ def stream_steps(problem: Problem, config: DecodeConfig, task: Task, splitting: 
         ),
         "splitting": splitting,
         "streaming": Streaming(
-            tiling.stepped, tiling.stages, _ROUND_TILES, _rows_alike(problem, config), key_skew, value_skew
+            tiling.stepped,
+            tiling.stages,
+            _ROUND_KEYS // tiling.stepped,
+            _rows_alike(problem, config),
+            key_skew,
+            value_skew,
         ),
         "statuses": Pointer(statuses, writes=True),
-        "registers": tuple(workers),
+        "registers": (_COPIER_REGISTERS, _PLANNER_REGISTERS),
     }
-    options: dict[str, Value] = {"num_warps": 4, "maxnreg": average, **overlap_options(problem.device)}
+    options: dict[str, Value] = {"num_warps": 4, "maxnreg": _REGISTERS, **overlap_options(problem.device)}
     launch = triton_launch(
         "decode_stream", stream, tree, (programs,), language="gluon", fetches_lines=splits_lines(problem), **options
     )

@@ -25,8 +25,10 @@ from flexind.templates.portable.errors import BAD_BLOCK, BAD_INDEX
 from flexind.templates.portable.walk import Step, gather_step
 from flexind.templates.triton_compat import reinterpret, thread_barrier
 
-# What is done with a tile. The last two end a job, which is a whole line or a part of one.
-STOP, SKIP, CONTINUE, END_LINE, END_PART = (gl.constexpr(number) for number in range(5))
+# What follows a tile. The last two end a job, which is a whole line or a part of one.
+STOP, CONTINUE, END_LINE, END_PART = (gl.constexpr(number) for number in range(4))
+_FILLED = gl.constexpr(4)
+"""Added to an action if any row sees a key of the tile."""
 
 _ROUNDS = gl.constexpr(2)
 _FLAT = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
@@ -78,24 +80,30 @@ def make_ring(streaming: Streaming) -> Ring:
 
 @gluon.jit
 def read(table: gl.shared_memory_descriptor, streaming: Streaming, tile: gl.tensor, layout: gl.constexpr) -> gl.tensor:
-    """The entries of a tile, which is counted from the start of the share."""
+    """The entries of the tile with this number."""
     tiles: gl.constexpr = _ROUNDS * streaming.round_tiles
     by_tile = reinterpret(table, gl.int32, [tiles, table.shape[1] // streaming.round_tiles], _FLAT)
     return by_tile.index(tile & (tiles - 1)).load(layout)
 
 
+class Tile(NamedTuple):
+    number: Value
+    """Counted from the start of the share."""
+    line: Value
+    action: Value
+    filled: Value
+
+
 @gluon.jit
-def next_tile(plans: Ring, streaming: Streaming, tile: gl.tensor) -> gl.tuple:
-    """The first tile after this one that is not skipped, its line and its action."""
+def open_tile(plans: Ring, streaming: Streaming, number: gl.tensor) -> Tile:
+    """The copier and the consumer both open all tiles, in order."""
+    if number % streaming.round_tiles == 0:
+        ring.release(plans, number // streaming.round_tiles - 1, number > 0)
+        ring.acquire(plans, number // streaming.round_tiles)
     layout: gl.constexpr = ring.in_every_thread(1).type.layout
-    action = tile * 0 + SKIP
-    while action == SKIP:
-        tile += 1
-        if tile % streaming.round_tiles == 0:
-            ring.release(plans, tile // streaming.round_tiles - 1, tile > 0)
-            ring.acquire(plans, tile // streaming.round_tiles)
-        action = gl.sum(read(plans.tiles.actions, streaming, tile, layout), 0)
-    return tile, gl.sum(read(plans.tiles.lines, streaming, tile, layout), 0), action
+    line = gl.sum(read(plans.tiles.lines, streaming, number, layout), 0)
+    action = gl.sum(read(plans.tiles.actions, streaming, number, layout), 0)
+    return Tile(number, line, action & (_FILLED - 1), action >= _FILLED)
 
 
 @gluon.jit
@@ -106,7 +114,7 @@ def _cut_round(
     cut, filled = Round(tiles * 0, tiles * 0, tiles * 0, tiles * 0 + STOP), 0
     while (filled < tiles.shape[0]) & has_job(task.packing, share):
         line = open_numbered(task.packing, task.walk, share.line)
-        first, last = job_steps(share, line.steps)
+        first, last = job_steps(splitting, share, line)
         end = filled + gl.maximum(gl.cdiv(last - first, steps), 1) - done
         action = gl.where(tiles < end - 1, CONTINUE, gl.where(last - first == line.steps, END_LINE, END_PART))
         own = (tiles >= filled) & (tiles < end)
@@ -158,10 +166,10 @@ def plan(
         step = gather_step(task.walk, line, cut.first[:, None], cut.last[:, None], keys, sharer, sharer)
         kept, faults = _kept(task, streaming, cut.line[:, None], sharer, step)
         statuses |= gl.where(step.bad | line.bad, BAD_BLOCK, 0) | gl.where(faults, BAD_INDEX, 0)
-        empty = (cut.action == CONTINUE) & (gl.max((kept != 0).to(gl.int32), 1) == 0)
+        filled = gl.max(gl.where(kept != 0, _FILLED, 0), 1)
         at = ring.await_free(plans, rounds)
         plans.tiles.lines.index(at).store(cut.line)
-        plans.tiles.actions.index(at).store(gl.where(empty, SKIP, cut.action))
+        plans.tiles.actions.index(at).store(cut.action + filled)
         plans.tiles.keys.index(at).store(gl.ravel(gl.where(kept != 0, step.lanes.index, -1)))
         plans.tiles.kept.index(at).store(gl.ravel(kept))
         thread_barrier()
