@@ -82,12 +82,21 @@ def _docs(shape: Shape, mean_length: int) -> Pattern:
     return Pattern(lambda b, h, q, kv: document[at(q)] == document[kv])
 
 
-def _padded(shape: Shape, _: int) -> Pattern:
+def _of_lengths(shape: Shape, quantile: Callable[[Tensor], Tensor]) -> Pattern:
+    """Sequences that have such shares of the keys."""
     generator = torch.Generator().manual_seed(0)
     # The middle of each of `batch` equal slices of the range, so that the total work is the distribution's mean.
     shares = (torch.randperm(shape.batch, generator=generator, device="cpu") + 0.5) / shape.batch
-    lengths = (shape.kv_len * (1 + 7 * shares) / 8).ceil().long().to(torch.get_default_device())
+    lengths = (shape.kv_len * quantile(shares)).ceil().long().to(torch.get_default_device())
     return Pattern(lambda b, h, q, kv: kv < lengths[b], per_batch=True)
+
+
+def _padded(shape: Shape, _: int) -> Pattern:
+    return _of_lengths(shape, lambda share: (1 + 7 * share) / 8)
+
+
+def _long_tail(shape: Shape, _: int) -> Pattern:
+    return _of_lengths(shape, lambda share: (torch.special.ndtri(share) - torch.special.ndtri(share.max())).exp())
 
 
 def _natten(shape: Shape, side: int) -> Pattern:
@@ -125,6 +134,7 @@ _KINDS: dict[str, tuple[Callable[[Shape, int], Pattern], str]] = {
     "prefix": (_prefix, "KEYS"),
     "docs": (_docs, "MEAN_LENGTH"),
     "padded": (_padded, ""),
+    "long_tail": (_long_tail, ""),
     "natten": (_natten, "SIDE"),
     "alibi": (_alibi, ""),
     "softcap": (_softcap, "CAP"),

@@ -25,7 +25,6 @@ _SHORT_BYTES = 256 * 1024
 """The device may idle while a job of this size ends, and lose little."""
 _INVARIANT_KEYS, _INVARIANT_JOBS = 1024, 32
 _GAP_STEPS = 2
-_LARGEST_PAGE = 256
 _MOST_LINES_AT_ONCE = 256
 _CELL_COLUMNS, _SLOTS_AT_ONCE, _MOST_LANES = 16, 4, 128
 
@@ -83,7 +82,7 @@ def _jobs_that_pay(config: DecodeConfig, unsplit: Size, steps: Size) -> Size:
 
 
 def _line_by_line(lines: Size, jobs: Size, least_steps: int, most_jobs: int) -> Work:
-    splitting = Splitting(False, number(jobs), least_steps, 0, 0, 0, 0)
+    splitting = Splitting(False, number(jobs), least_steps, 0, 0, 0)
     return Work(splitting, lines * jobs, lines * jobs, lines * Min(jobs - 1, 1), most_jobs)
 
 
@@ -91,11 +90,8 @@ def _pooled(problem: Problem, config: DecodeConfig, lines: Size, sharers: Size, 
     hint = problem.sizes.hint
     shares = Max(1, FloorDiv(sympy.Integer(config.programs), sympy.sympify(sharers)))
     at_once = min(max(power_of_two_from(hint(lines)), 32), _MOST_LINES_AT_ONCE)
-    # On average a sequence ends in the middle of its last block.
-    block = min(problem.sparsity.kv_block, _LARGEST_PAGE) if problem.sparsity and problem.mask_mod else 0
-    spare = block // 2 // config.step if config.streams else 0
     measured = at_once if problem.sizes.known(lines <= at_once) else Scalar(lines)
-    splitting = Splitting(True, number(shares), least_steps, _GAP_STEPS, spare, at_once, measured)
+    splitting = Splitting(True, number(shares), least_steps, _GAP_STEPS, at_once, measured)
     return Work(splitting, shares, shares + lines, shares, hint(shares))
 
 

@@ -272,9 +272,8 @@ def fitted(device: Device, shape: Shape, kind: Pass, tiling: Tiling) -> Tiling:
     blocks = (shape.q_block, shape.kv_block) if kind.holds_queries else (shape.kv_block, shape.q_block)
     if defers_loads(device, shape):
         return replace(tiling, held=SMALLEST_TILE, stepped=SMALLEST_TILE, warps=4, stages=1)
-    narrow = shape.v_dim % 64 or (kind is not Pass.OUT and shape.qk_dim % 64)
-    if device.arch == "sm_90" and narrow and (tiling.held >= 64 or kind is not Pass.OUT):
-        # Where a wgmma sums over more than 32 rows of a tile with under 64 columns, ptxas before 13.1 may take the
+    if device.arch == "sm_90" and (shape.v_dim % 64 or (kind is not Pass.OUT and shape.qk_dim % 64)):
+        # Where a product sums over more than 32 rows of a tile with under 64 columns, ptxas before 13.1 may take the
         # tile's address from an unset register (Triton issues 10573 and 11366).
         tiling = replace(tiling, stepped=min(tiling.stepped, 32))
     for smaller in _ever_smaller(_within_blocks(tiling, *blocks)):
