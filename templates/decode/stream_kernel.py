@@ -81,11 +81,11 @@ def _prefetch(matrix: Matrix, lanes: Lanes) -> None:
 
 
 @gluon.jit
-def _start_memory(task: Task, splitting: Splitting, share: Share, sharer: gl.tensor) -> None:
+def _start_memory(task: Task, share: Share, sharer: gl.tensor) -> None:
     """Gives the memory the first keys of a share to fetch, during the two microseconds until they are planned."""
     if has_job(task.packing, share):
         line = open_numbered(task.packing, task.walk, share.line)
-        first, last = job_steps(splitting, share, line)
+        first, last = job_steps(share, line.steps)
         queries, kv_head = packed_lanes(task.packing, task.walk, share.line, sharer, 0)
         lanes = gl.arange(0, _THREADS, gl.BlockedLayout([1], [32], [4], [0]))
         keys = gather_step(task.walk, line, first, last, lanes, queries.b, kv_head).lanes
@@ -252,7 +252,7 @@ def _member(
     if number == 2:
         gl.store(statuses + 2 * gl.program_id(0), stream_plan.plan(task, splitting, streaming, plans, share, sharer))
     elif number == 1:
-        _start_memory(task, splitting, share, sharer)
+        _start_memory(task, share, sharer)
         _copier(task, streaming, plans, held, sharer)
     else:
         gl.store(

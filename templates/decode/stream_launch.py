@@ -24,7 +24,6 @@ from flexind.templates.steps import Steps
 from flexind.templates.tensor import Size, Tensor, broadcast, has_aligned_rows
 
 _MOST_MASK_ROWS = 8
-_ROUND_KEYS = 512
 _LINE_BYTES = 128
 _REGISTERS, _COPIER_REGISTERS, _PLANNER_REGISTERS = 128, 120, 88
 """The first is the average, which leaves room for a program of the merge. The consumer has what the others leave."""
@@ -73,6 +72,8 @@ def stream_steps(problem: Problem, config: DecodeConfig, task: Task, splitting: 
     query, key, value = (arguments.matrix(problem, tensor) for tensor in inputs)
     key_skew, value_skew = (_skew(problem, tensor) for tensor in inputs[1:])
     tiling, statuses = config.tiling, Tensor.contiguous("decode_statuses", torch.int32, (2 * programs,))
+    # Blocks of several tiles end in empty ones, and a round should still outlast the planning of the next.
+    round_tiles = 8 if problem.sparsity and problem.sparsity.kv_block > tiling.stepped else 4
     tree = {
         "task": task._replace(
             inputs=Inputs(
@@ -86,7 +87,7 @@ def stream_steps(problem: Problem, config: DecodeConfig, task: Task, splitting: 
         "streaming": Streaming(
             tiling.stepped,
             tiling.stages,
-            _ROUND_KEYS // tiling.stepped,
+            round_tiles,
             _rows_alike(problem, config),
             key_skew,
             value_skew,

@@ -114,7 +114,7 @@ def _cut_round(
     cut, filled = Round(tiles * 0, tiles * 0, tiles * 0, tiles * 0 + STOP), 0
     while (filled < tiles.shape[0]) & has_job(task.packing, share):
         line = open_numbered(task.packing, task.walk, share.line)
-        first, last = job_steps(splitting, share, line)
+        first, last = job_steps(share, line.steps)
         end = filled + gl.maximum(gl.cdiv(last - first, steps), 1) - done
         action = gl.where(tiles < end - 1, CONTINUE, gl.where(last - first == line.steps, END_LINE, END_PART))
         own = (tiles >= filled) & (tiles < end)
