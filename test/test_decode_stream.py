@@ -16,7 +16,7 @@ from torch.nn.attention.flex_attention import AuxRequest, create_block_mask, fle
 
 from flexind.lowerings.device import describe_device
 from flexind.templates import decode
-from flexind.templates.decode import recipes
+from flexind.templates.decode import choice
 
 STREAM = Target("stream", "cuda", "auto", torch.bfloat16, 128)
 
@@ -69,7 +69,7 @@ def test_the_kernel_fits_and_keeps_its_products_asynchronous(run_python, case):
 @pytest.fixture
 def attend(monkeypatch):
     """flex_attention on the streaming kernel, however small the cache."""
-    monkeypatch.setattr(recipes, "_LEAST_STREAMED_BYTES", 0)
+    monkeypatch.setattr(choice, "_LEAST_STREAMED_BYTES", 0)
 
     def attend(*arguments, dynamic=False, **keywords):
         compiled = STREAM.compile(flex_attention, dynamic=dynamic, inductor={"fx_graph_cache": False})

@@ -2,22 +2,21 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import replace
 
 import sympy
 
-from flexind.templates.decode import kernels, merge_kernel
-from flexind.templates.decode.config import DecodeConfig, Demand, decode_config, stream_config
+from flexind.templates.decode import kernels
+from flexind.templates.decode.choice import configs, default_config
+from flexind.templates.decode.config import DecodeConfig
 from flexind.templates.decode.groups import with_group_lists
 from flexind.templates.decode.jobs import Packing
 from flexind.templates.decode.kernels import Partials, Task
-from flexind.templates.decode.merge_kernel import Merge, Merging
-from flexind.templates.decode.stream_launch import can_stream, splits_lines, stream_steps
-from flexind.templates.decode.work import Work, divide, merging_for, number, pools
-from flexind.templates.device import Vendor
-from flexind.templates.entry import triton_launch, view
-from flexind.templates.launch import Launch, Pointer, Recipe, Scalar
+from flexind.templates.decode.merge_launch import merge_launch
+from flexind.templates.decode.stream_launch import stream_steps
+from flexind.templates.decode.work import divide, number
+from flexind.templates.entry import view
+from flexind.templates.launch import Recipe
 from flexind.templates.mods.program import in_order, loads
 from flexind.templates.mods.ranges import Domain
 from flexind.templates.mods.rectangles import rectangle_tests
@@ -25,11 +24,10 @@ from flexind.templates.mods.triton import BoundMod, bind_nodes
 from flexind.templates.overlap import can_overlap, overlap_options
 from flexind.templates.portable import arguments
 from flexind.templates.portable.config import Pass, Shape, variants
-from flexind.templates.portable.errors import ASSERTING, checked_launch
+from flexind.templates.portable.errors import checked_launch
 from flexind.templates.portable.forward_kernel import Inputs
 from flexind.templates.portable.listing import with_lists
 from flexind.templates.portable.scores import Scoring
-from flexind.templates.portable.tiles import Matrix
 from flexind.templates.portable.walk import Walk
 from flexind.templates.problem import FEW_QUERIES, Forward, Problem, Unsupported, score_dtype
 from flexind.templates.steps import Steps
@@ -38,15 +36,11 @@ from flexind.templates.tensor import Size, Tensor, ceil_div
 _CHUNK_TILE = 128
 """The queries that one program of the other templates takes."""
 _LEAST_CHUNK_KEYS = 2048
-_BRIEF_KEYS = 1024
-_LEAST_STREAMED_BYTES = 32 << 20
-_VECTOR = 4
-_MERGE_REGISTERS = 128
 
 
 def forward(call: Forward, config: DecodeConfig | None = None) -> Recipe:
     problem, steps = _prepared(call.problem)
-    config = config or _default_config(problem)
+    config = config or default_config(problem)
     steps += _attention_steps(replace(call, problem=problem), config)
     return steps.recipe("decode", config, (config.queries, config.tiling.stepped))
 
@@ -55,7 +49,7 @@ def alternatives(call: Forward) -> list[DecodeConfig]:
     problem, _ = _prepared(call.problem)
     if problem.batch_invariant:  # The winner would depend on the batch that was timed.
         return []
-    config, streamed = _configs(problem)
+    config, streamed = configs(problem)
     tilings = variants(problem.device, replace(Shape.of(problem), q_block=None), Pass.OUT, config.tiling)
     splits = (replace(config, programs=count * problem.device.multiprocessors) for count in (1, 2, 3))
     retiled = (replace(config, tiling=tiling) for tiling in tilings if tiling.held == config.tiling.held)
@@ -80,37 +74,6 @@ def _is_narrow_chunk(problem: Problem) -> bool:
     idle = problem.sizes.known(3 * tiles <= problem.device.multiprocessors)
     long = all(problem.sizes.known(problem.kv_len >= least) for least in (_LEAST_CHUNK_KEYS, 4 * problem.q_len))
     return idle and long and not problem.batch_invariant
-
-
-def _default_config(problem: Problem) -> DecodeConfig:
-    """The streaming kernel takes two microseconds longer to start, and always needs a merge."""
-    general, streamed = _configs(problem)
-    hint, key = problem.sizes.hint, problem.key
-    pools_read = 1 if key.strides[0] == 0 else problem.batch
-    cache_bytes = hint(pools_read * problem.kv_heads * problem.kv_len) * Shape.of(problem).key_bytes
-    # Without lists the general kernel is as fast, unless it merges wide rows or splits the caches' lines.
-    merges_wide = _occupied(problem) < 0.5 and problem.v_dim > 128
-    pays = problem.sparsity is not None or merges_wide or splits_lines(problem)
-    return streamed if streamed and pays and cache_bytes >= _LEAST_STREAMED_BYTES else general
-
-
-def _occupied(problem: Problem) -> float:
-    """The share of the multiprocessors that would have work if keys were not split."""
-    return problem.sizes.hint(problem.batch * problem.kv_heads) / problem.device.multiprocessors
-
-
-def _configs(problem: Problem) -> tuple[DecodeConfig, DecodeConfig | None]:
-    """For the general kernel, and for the streaming one if that can take the problem."""
-    hint = problem.sizes.hint
-    queries = min(hint(problem.q_len), problem.sparsity.q_block if problem.sparsity else FEW_QUERIES)
-    occupied = _occupied(problem)
-    brief = 0.35 < occupied < 0.75 and hint(problem.kv_len) <= _BRIEF_KEYS and not problem.batch_invariant
-    bare = problem.score_mod is None and problem.key.dtype == problem.query.dtype
-    straddles = any(-dim % 64 < 64 - math.gcd(dim, 64) for dim in (problem.qk_dim, problem.v_dim))
-    demand = Demand(problem.group, queries, pools(problem), bare, brief, straddles)
-    given = problem.device, Shape.of(problem), demand
-    streamed = stream_config(*given)
-    return decode_config(*given), streamed if streamed and can_stream(problem, streamed) else None
 
 
 def _scoring(problem: Problem, config: DecodeConfig) -> Scoring:
@@ -142,13 +105,6 @@ def _partials(problem: Problem, scratch: Partials, *, writes: bool) -> Partials:
     peak, mass = (view(tensor, problem.sizes, writes=writes) for tensor in (scratch.peak, scratch.mass))
     weighted = arguments.matrix(problem, scratch.weighted, writes=writes, operand=scratch.weighted.dtype)
     return Partials(peak, mass, weighted)
-
-
-def _first_cell(matrix: Matrix, merging: Merging) -> Matrix:
-    """A cell is a few short runs of columns, so that neighbouring lanes read neighbouring vectors."""
-    width = math.gcd(matrix.dim, _VECTOR)
-    starts = tuple(range(0, matrix.dim, merging.cells_per_row * width))
-    return matrix._replace(starts=starts, widths=(width,) * len(starts), deferred=False)
 
 
 def _partial_scratch(problem: Problem, *sizes: Size) -> Partials:
@@ -192,24 +148,5 @@ def _attention_steps(call: Forward, config: DecodeConfig) -> Steps:
     if scratch is None:
         return steps
     task = task._replace(partials=_partials(problem, scratch, writes=False))
-    merge = _merge_launch(problem, task, work, merging_for(problem, work, rows), sharers, unchecked)
+    merge = merge_launch(problem, task, work, sharers, unchecked)
     return steps + Steps((merge,), tuple(scratch))
-
-
-def _merge_launch(
-    problem: Problem, task: Task, work: Work, merging: Merging, sharers: Size, statuses: Tensor | None
-) -> Launch:
-    device = problem.device
-    results = task.results._replace(out=_first_cell(task.results.out, merging))
-    partials = task.partials._replace(weighted=_first_cell(task.partials.weighted, merging))
-    tree = {
-        "task": Merge(results, partials, task.scoring.to_log2, task.walk, task.packing, merging, can_overlap(device)),
-        "splitting": work.splitting,
-        "statuses": (Pointer(statuses), Scalar(statuses.numel)) if statuses else (),
-    }
-    options = {"num_warps": max(1, (1 << merging.lane_bits) // device.wave_size), **overlap_options(device)}
-    options |= ASSERTING if statuses else {}
-    if device.vendor is Vendor.NVIDIA:
-        # Without a number, ptxas saves registers by waiting for one slot before it asks for the next.
-        options["maxnreg"] = _MERGE_REGISTERS
-    return triton_launch("decode_merge", merge_kernel.merge, tree, (work.merges * sharers * merging.crew,), **options)

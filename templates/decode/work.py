@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
 
 import sympy
@@ -10,7 +9,6 @@ from torch.utils._sympy.functions import FloorDiv, Max, Min
 
 from flexind.templates.decode.config import DecodeConfig
 from flexind.templates.decode.jobs import Splitting
-from flexind.templates.decode.merge_kernel import Merging
 from flexind.templates.entry import Value
 from flexind.templates.launch import Scalar
 from flexind.templates.portable.config import power_of_two_from
@@ -26,7 +24,6 @@ _SHORT_BYTES = 256 * 1024
 _INVARIANT_KEYS, _INVARIANT_JOBS = 1024, 32
 _GAP_STEPS = 2
 _MOST_LINES_AT_ONCE = 256
-_CELL_COLUMNS, _SLOTS_AT_ONCE, _MOST_LANES = 16, 4, 128
 
 
 @dataclass(frozen=True)
@@ -93,11 +90,3 @@ def _pooled(problem: Problem, config: DecodeConfig, lines: Size, sharers: Size, 
     measured = at_once if problem.sizes.known(lines <= at_once) else Scalar(lines)
     splitting = Splitting(True, number(shares), least_steps, _GAP_STEPS, at_once, measured)
     return Work(splitting, shares, shares + lines, shares, hint(shares))
-
-
-def merging_for(problem: Problem, work: Work, rows: int) -> Merging:
-    cells_per_row = problem.v_dim // math.gcd(problem.v_dim, _CELL_COLUMNS)
-    cells, together = rows * cells_per_row, -(-work.most_jobs // _SLOTS_AT_ONCE)
-    lane_bits = (min(max(together, cells if work.splitting.pooled else 0, 32), _MOST_LANES) - 1).bit_length()
-    together = 1 if work.splitting.pooled else 1 << min((together - 1).bit_length(), lane_bits)
-    return Merging(lane_bits, _SLOTS_AT_ONCE, cells_per_row, -(-cells * together >> lane_bits))
