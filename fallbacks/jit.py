@@ -70,20 +70,22 @@ def compile_for(signature: Signature, target: Target, after_front_end: Callable[
     else:
         from triton.compiler import ASTSource as Source
 
-    class Reporting(Source):
-        def make_ir(self, *arguments: Any) -> Any:
-            module = super().make_ir(*arguments)
-            after_front_end()
-            return module
+    def compile_with(report: Callable[[], None], **more: Any) -> Any:
+        class Reporting(Source):
+            def make_ir(self, *arguments: Any) -> Any:
+                module = super().make_ir(*arguments)
+                report()
+                return module
 
-    source = Reporting(function(signature.kernel), types(signature), {}, alignments(signature))
-    settings = options(signature.kernel)
-    compiled = triton.compile(source, target=GPUTarget(*target), options=settings)
-    if not signature.kernel.fetches_lines:
-        return compiled
-    # Triton 3.6 has no way to write this hint.
-    _, path = write(compiled.asm["ptx"].replace(f"{_ASYNC_COPY} ", f"{_ASYNC_COPY}.L2::128B "), "ptx")
-    return triton.compile(source, target=GPUTarget(*target), options=settings | {"ir_override": path})
+        source = Reporting(function(signature.kernel), types(signature), {}, alignments(signature))
+        return triton.compile(source, target=GPUTarget(*target), options=options(signature.kernel) | more)
+
+    if not signature.kernel.fetches_lines or triton.knobs.compilation.store_binary_only:
+        return compile_with(after_front_end)
+    # Triton 3.6 has no way to write this hint, but takes a kernel's PTX from a file.
+    ptx = compile_with(lambda: None).asm["ptx"]
+    _, path = write(ptx.replace(f"{_ASYNC_COPY} ", f"{_ASYNC_COPY}.L2::128B "), "ptx")
+    return compile_with(after_front_end, ir_override=path)
 
 
 def cross_compile(launch: Launch, device: Device) -> Any:

@@ -51,7 +51,7 @@ class Kernel:
     options: tuple[tuple[str, int | bool | str], ...] = ()
     """For Triton's compiler, such as num_warps."""
     fetches_lines: bool = False
-    """On NVIDIA, an asynchronous copy that misses L2 brings in all 128 bytes of its line."""
+    """A hint for our own NVIDIA compiles: an asynchronous copy that misses L2 fetches its whole line."""
 
 
 @dataclass(frozen=True)

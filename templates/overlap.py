@@ -21,7 +21,10 @@ def overlap_options(device: Device) -> dict[str, Any]:
 
 @triton.jit
 def follow_previous_kernel(overlapped: tl.constexpr = True) -> None:
-    """A kernel that has the option `launch_pdl` must not touch memory before this. It lets the next one start too."""
+    """A kernel that has the option `launch_pdl` calls this before it writes, or reads what the one before it writes.
+
+    It lets the next one start too.
+    """
     if overlapped:
         instructions: tl.constexpr = "griddepcontrol.wait; griddepcontrol.launch_dependents; mov.b32 $0, 0;"
         tl.inline_asm_elementwise(instructions, "=r,~{memory}", [], tl.int32, is_pure=False, pack=1)

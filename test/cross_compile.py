@@ -35,15 +35,16 @@ DEVICES = {
 
 
 def launches(device, head_dim, dtype, kv_dtype):
-    def call(q_len):
+    def call(q_len, kv_len):
         query = torch.empty(2, 4, q_len, head_dim, dtype=dtype, device="meta")
-        key = torch.empty(2, 2, 1000, head_dim, dtype=kv_dtype, device="meta")
-        mask = create_block_mask(lambda b, h, q, kv: q + 500 * b >= kv, 2, None, q_len, 1000, "cpu")
+        key = torch.empty(2, 2, kv_len, head_dim, dtype=kv_dtype, device="meta")
+        mask = create_block_mask(lambda b, h, q, kv: q + 500 * b >= kv, 2, None, q_len, kv_len, "cpu")
         return RawCall(device, query, key, key, mask)
 
-    training = call(1000)
+    training = call(1000, 1000)
     recipes = portable.forward(training.forward()), portable.backward(training.backward())
-    return [launch for recipe in (*recipes, decode.forward(call(1).forward())) for launch in recipe.launches]
+    decoding = decode.forward(call(1, 1_000_000).forward())
+    return [launch for recipe in (*recipes, decoding) for launch in recipe.launches]
 
 
 def rare_launches(device):

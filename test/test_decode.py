@@ -78,6 +78,14 @@ def test_long_sequences_among_many_short_ones(monkeypatch, multiprocessors):
     assert step(*inputs, skewed, device=device)[0] == ["decode", "decode_merge"]
 
 
+def test_heads_that_would_not_fill_the_device_are_dealt_into_several_lines():
+    """Six programs for each share would leave four of the sixteen idle."""
+    inputs = TRITON.qkv(1, 9000, batch=2, heads=6, head_dim=64)
+    raw = RawCall(DEVICE, *inputs, create_block_mask(ragged, 2, None, 1, 9000, TRITON.device))
+    assert raw.run(decode.forward(raw.forward())).launches[0].grid == (15,)
+    raw.check()
+
+
 def test_results_repeat_bit_for_bit():
     inputs = TRITON.qkv(1, 9000, batch=2, heads=1, head_dim=64)
     (launches, first), (_, second) = (step(*inputs, ragged) for _ in range(2))

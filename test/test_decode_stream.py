@@ -8,6 +8,7 @@ import random
 import pytest
 import torch
 from conftest import Target
+from cross_compile import DEVICES
 from oracle import check_attention
 from raw_calls import RawCall, on_hopper
 from torch._inductor.utils import run_and_get_code
@@ -17,6 +18,9 @@ from torch.nn.attention.flex_attention import AuxRequest, create_block_mask, fle
 from flexind.lowerings.device import describe_device
 from flexind.templates import decode
 from flexind.templates.decode import choice
+from flexind.templates.mods.build import argument, load
+from flexind.templates.mods.program import Mod
+from flexind.templates.tensor import Tensor
 
 STREAM = Target("stream", "cuda", "auto", torch.bfloat16, 128)
 
@@ -64,6 +68,16 @@ def test_the_kernel_fits_and_keeps_its_products_asynchronous(run_python, case):
     assert shared_bytes <= 227 * 1024
     assert 0 < waits <= products / 4
     assert (hinted_copies > 0) == case.endswith(":96")
+
+
+@pytest.mark.parametrize(("divisor", "streams"), [("constant", True), ("loaded", False)])
+def test_a_mask_that_needs_a_subroutine_is_left_to_the_general_kernel(divisor, streams):
+    query, key = (torch.empty(4, 8, length, 128, dtype=torch.bfloat16, device="meta") for length in (1, 40000))
+    numbers = load(Tensor.contiguous("numbers", torch.int64, (40000,)), (argument("kv"),))
+    mask_mod = Mod((argument("b") // (numbers if divisor == "loaded" else 3) < numbers // 3).node)
+    mask = create_block_mask(lambda b, h, q, kv: kv < 500 * b, 4, None, 1, 40000, "cpu")
+    raw = RawCall(DEVICES["sm_90"], query, key, key, mask, mask_mod=mask_mod)
+    assert decode.forward(raw.forward()).config.streams == streams
 
 
 @pytest.fixture
@@ -146,7 +160,7 @@ def pytest_generate_tests(metafunc):
 def test_random_problem(attend, seed):
     rng = random.Random(seed)
     torch.manual_seed(seed)
-    batch, kv_heads, by_head = rng.choice([1, 2, 5, 40]), rng.choice([1, 2, 8]), rng.random() < 0.25
+    batch, kv_heads, by_head = rng.choice([1, 2, 5, 40]), rng.choice([1, 2, 8, 8, 48]), rng.random() < 0.25
     group = rng.randint(1, 8)
     q_len = rng.choice([1, rng.randint(1, min(8, (8 if by_head else 32) // group))])
     kv_len, heads = rng.choice([rng.randint(9, 200), rng.randint(200, 5000)]), kv_heads * group

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import math
-
 from flexind.templates.decode.config import DecodeConfig, Demand, decode_config, stream_config
-from flexind.templates.decode.stream_launch import can_stream, splits_lines
+from flexind.templates.decode.stream_launch import can_stream, splits_lines, straddles
 from flexind.templates.decode.work import pools
 from flexind.templates.portable.config import Shape
 from flexind.templates.problem import FEW_QUERIES, Problem
@@ -38,8 +36,7 @@ def configs(problem: Problem) -> tuple[DecodeConfig, DecodeConfig | None]:
     occupied = _occupied(problem)
     brief = 0.35 < occupied < 0.75 and hint(problem.kv_len) <= _BRIEF_KEYS and not problem.batch_invariant
     bare = problem.score_mod is None and problem.key.dtype == problem.query.dtype
-    straddles = any(-dim % 64 < 64 - math.gcd(dim, 64) for dim in (problem.qk_dim, problem.v_dim))
-    demand = Demand(problem.group, queries, pools(problem), bare, brief, straddles)
+    demand = Demand(problem.group, queries, pools(problem), bare, brief, straddles(problem))
     given = problem.device, Shape.of(problem), demand
     streamed = stream_config(*given)
     return decode_config(*given), streamed if streamed and can_stream(problem, streamed) else None

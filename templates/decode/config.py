@@ -79,6 +79,7 @@ def decode_config(device: Device, shape: Shape, demand: Demand) -> DecodeConfig:
 
 
 def streamed_widths(dim: int) -> tuple[int, ...]:
+    """The columns of the values are rows of the matrix instruction, which has 64."""
     return part_widths(-(-dim // 64) * 64)
 
 

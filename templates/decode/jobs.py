@@ -20,9 +20,9 @@ class Packing(NamedTuple):
     heads: Value
     group: Value
     own_packs: Value
-    """The packs of a batch entry that have lines of their own: one, or all where lists differ by head."""
+    """The lines of one tile of queries."""
     sharers: Value
-    """The packs of one line: all of them, or one where lists differ by head."""
+    """The packs of one line, which are neighbours and have the same lists."""
     query_tiles: Value
     lines: Value
 
@@ -54,7 +54,7 @@ class Share(NamedTuple):
 @triton.jit
 def _place(packing: Packing, line: tl.tensor, sharer: tl.tensor) -> tuple[tl.tensor, ...]:
     """The batch, KV head, first head within the group, and query tile."""
-    pack = line // packing.query_tiles % packing.own_packs + sharer
+    pack = line // packing.query_tiles % packing.own_packs * packing.sharers + sharer
     per_group: tl.constexpr = (packing.group + packing.heads - 1) // packing.heads
     b = line // packing.query_tiles // packing.own_packs
     return b, pack // per_group, pack % per_group * packing.heads, line % packing.query_tiles

@@ -14,7 +14,7 @@ from flexind.templates.decode.jobs import Packing
 from flexind.templates.decode.kernels import Partials, Task
 from flexind.templates.decode.merge_launch import merge_launch
 from flexind.templates.decode.stream_launch import stream_steps
-from flexind.templates.decode.work import divide, number
+from flexind.templates.decode.work import divide, number, sharers_of
 from flexind.templates.entry import view
 from flexind.templates.launch import Recipe
 from flexind.templates.mods.program import in_order, loads
@@ -77,7 +77,8 @@ def _is_narrow_chunk(problem: Problem) -> bool:
 
 
 def _scoring(problem: Problem, config: DecodeConfig) -> Scoring:
-    return arguments.scoring(problem)._replace(masking=_masking(problem, config), sieve=_sieve(problem))
+    scoring = arguments.scoring(problem)
+    return scoring if config.streams else scoring._replace(masking=_masking(problem, config), sieve=_sieve(problem))
 
 
 def _masking(problem: Problem, config: DecodeConfig) -> str:
@@ -127,7 +128,8 @@ def _attention_steps(call: Forward, config: DecodeConfig) -> Steps:
     problem, tiling = call.problem, config.tiling
     walk, query_tiles = arguments.walk(problem, config.queries, config.step, by_query=True)
     packs = problem.kv_heads * -(-problem.group // config.heads)
-    own_packs, sharers = (packs, 1) if problem.lists_vary(1, by_query=True) else (1, packs)
+    sharers = sharers_of(problem, config, packs)
+    own_packs = packs // sharers if sharers != packs else 1
     lines = problem.batch * query_tiles * own_packs
     packing = Packing(tiling.held, config.heads, problem.group, *map(number, (own_packs, sharers, query_tiles, lines)))
     work, rows = divide(problem, config, lines, sharers), config.heads * config.queries

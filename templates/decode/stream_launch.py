@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from dataclasses import replace
 
 import torch
@@ -12,9 +13,10 @@ from flexind.templates.decode.jobs import Splitting
 from flexind.templates.decode.kernels import Task
 from flexind.templates.decode.stream_kernel import LINE, stream
 from flexind.templates.decode.stream_plan import Streaming
+from flexind.templates.decode.work import can_pool
 from flexind.templates.entry import Value, triton_launch
 from flexind.templates.launch import Pointer
-from flexind.templates.mods.program import Mod, loads
+from flexind.templates.mods.program import Mod, Node, in_order, loads
 from flexind.templates.overlap import overlap_options
 from flexind.templates.portable import arguments
 from flexind.templates.portable.forward_kernel import Inputs
@@ -24,7 +26,7 @@ from flexind.templates.steps import Steps
 from flexind.templates.tensor import Size, Tensor, broadcast, has_aligned_rows
 
 _MOST_MASK_ROWS = 8
-_LINE_BYTES = 128
+_MOST_MASK_OPERATIONS = 1000
 _REGISTERS, _COPIER_REGISTERS, _PLANNER_REGISTERS = 128, 120, 88
 """The first is the average, which leaves room for a program of the merge. The consumer has what the others leave."""
 
@@ -34,9 +36,18 @@ def can_stream(problem: Problem, config: DecodeConfig) -> bool:
     plain = all(t.dtype == problem.query.dtype and t.dtype.itemsize == 2 and t.sizes[3] % 8 == 0 for t in inputs)
     # The consumer waits for each load of the score_mod, so the planner must have brought it near.
     near = _loaded_by_key(problem.score_mod) <= _loaded_by_key(problem.mask_mod)
-    few = config.heads * config.queries <= _MOST_MASK_ROWS * _rows_alike(problem, config)
+    mask, score = (in_order(mod.roots) if mod else [] for mod in (problem.mask_mod, problem.score_mod))
+    mask_rows = config.heads * config.queries // _rows_alike(problem, config)
+    light = mask_rows <= _MOST_MASK_ROWS and mask_rows * len(mask) <= _MOST_MASK_OPERATIONS
+    # ptxas can crash on a subroutine in a warpgroup that is short of registers. A mask divides and roots with one.
+    inline = not any(map(_calls_subroutine, (*mask, *score))) and all(node.op not in ("div", "sqrt") for node in mask)
     aligned = all(has_aligned_rows(tensor, problem.sizes) for tensor in inputs)
-    return plain and near and few and aligned and not problem.batch_invariant
+    return plain and near and light and inline and aligned and can_pool(problem, config)
+
+
+def _calls_subroutine(node: Node) -> bool:
+    divides_long = node.op in ("floordiv", "mod") and node.dtype == torch.int64 and node.args[1].op != "constant"
+    return divides_long or node.dtype == torch.float64 or node.op in ("sin", "cos")
 
 
 def _loaded_by_key(mod: Mod | None) -> set[Tensor]:
@@ -51,7 +62,12 @@ def _rows_alike(problem: Problem, config: DecodeConfig) -> int:
 
 def splits_lines(problem: Problem) -> bool:
     """Whether rows of keys or values begin or end inside a line of the caches."""
-    return any(t.sizes[3] * t.dtype.itemsize % _LINE_BYTES != 0 for t in (problem.key, problem.value))
+    return any(dim % LINE.value != 0 for dim in (problem.qk_dim, problem.v_dim))
+
+
+def straddles(problem: Problem) -> bool:
+    """Whether a row may touch one such line more than its length needs."""
+    return any(-dim % LINE.value + math.gcd(dim, LINE.value) < LINE.value for dim in (problem.qk_dim, problem.v_dim))
 
 
 def _skew(problem: Problem, tensor: Tensor) -> int:
@@ -81,7 +97,6 @@ def stream_steps(problem: Problem, config: DecodeConfig, task: Task, splitting: 
             ),
             results=task.results._replace(out=_widened(task.results.out, value_skew)),
             partials=task.partials._replace(weighted=_widened(task.partials.weighted, value_skew)),
-            scoring=task.scoring._replace(sieve=None),
         ),
         "splitting": splitting,
         "streaming": Streaming(
@@ -95,7 +110,7 @@ def stream_steps(problem: Problem, config: DecodeConfig, task: Task, splitting: 
         "statuses": Pointer(statuses, writes=True),
         "registers": (_COPIER_REGISTERS, _PLANNER_REGISTERS),
     }
-    options: dict[str, Value] = {"num_warps": 4, "maxnreg": _REGISTERS, **overlap_options(problem.device)}
+    options: dict[str, Value] = {"num_warps": tiling.warps, "maxnreg": _REGISTERS, **overlap_options(problem.device)}
     launch = triton_launch(
         "decode_stream", stream, tree, (programs,), language="gluon", fetches_lines=splits_lines(problem), **options
     )

@@ -23,6 +23,7 @@ _SHORT_BYTES = 256 * 1024
 """The device may idle while a job of this size ends, and lose little."""
 _INVARIANT_KEYS, _INVARIANT_JOBS = 1024, 32
 _GAP_STEPS = 2
+_MOST_POOLED_KEYS = 1 << 34
 _MOST_LINES_AT_ONCE = 256
 
 
@@ -35,13 +36,19 @@ class Work:
     slots: Size
     merges: Size
     most_jobs: int
-    """Of one line."""
+    """Of one line, at the sizes of the first call."""
 
 
 def pools(problem: Problem) -> bool:
     """Whether lines differ in length by enough to matter, and one may be cut by what the others hold."""
     ragged = problem.lists_vary(0, by_query=True) or problem.lists_vary(1, by_query=True)
     return ragged and not problem.batch_invariant and not _are_short(problem, 1)
+
+
+def can_pool(problem: Problem, config: DecodeConfig) -> bool:
+    """The steps of all lines are counted in 32 bits."""
+    tiles = problem.batch * ceil_div(problem.heads, config.heads) * ceil_div(problem.q_len, config.queries)
+    return problem.sizes.hint(tiles * problem.kv_len) < _MOST_POOLED_KEYS and not problem.batch_invariant
 
 
 def _are_short(problem: Problem, jobs: Size) -> bool:
@@ -55,6 +62,16 @@ def number(size: Size) -> Value:
     return 1 if size == 1 else Scalar(size)
 
 
+def sharers_of(problem: Problem, config: DecodeConfig, packs: Size) -> Size:
+    """How many packs of a batch entry have one line. All shares have as many programs, which should fill the device."""
+    if problem.lists_vary(1, by_query=True):
+        return 1
+    if not (config.streams or pools(problem)) or not sympy.sympify(packs).is_number:
+        return packs
+    divisors = (count for count in range(int(packs), 0, -1) if packs % count == 0)
+    return next(count for count in divisors if config.programs % count <= config.programs // 10)
+
+
 def divide(problem: Problem, config: DecodeConfig, lines: Size, sharers: Size) -> Work:
     step = config.step
     least_keys = _INVARIANT_KEYS if problem.batch_invariant else _LEAST_KEYS_PER_ROW * config.tiling.held
@@ -64,7 +81,7 @@ def divide(problem: Problem, config: DecodeConfig, lines: Size, sharers: Size) -
         # A paged cache's length is that of the whole pool, so it is no useful bound.
         return _line_by_line(lines, _INVARIANT_JOBS if problem.sparsity else most, least_steps, _INVARIANT_JOBS)
     jobs = Min(most, _jobs_that_pay(config, lines * sharers, ceil_div(problem.kv_len, step)))
-    if config.streams or (pools(problem) and not _are_short(problem, jobs)):
+    if config.streams or (pools(problem) and can_pool(problem, config) and not _are_short(problem, jobs)):
         return _pooled(problem, config, lines, sharers, least_steps)
     return _line_by_line(lines, jobs, least_steps, problem.sizes.hint(jobs))
 
