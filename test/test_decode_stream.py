@@ -4,6 +4,7 @@ For memory errors: PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer pytest tes
 """
 
 import random
+import zipfile
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from torch._inductor.utils import run_and_get_code
 from torch.nn.attention.experimental._paged_attention import PagedAttention
 from torch.nn.attention.flex_attention import AuxRequest, create_block_mask, flex_attention
 
+import flexind
 from flexind.lowerings.device import describe_device
 from flexind.templates import decode
 from flexind.templates.decode import choice
@@ -141,6 +143,35 @@ def test_one_long_sequence_among_hundreds_in_shuffled_pages(attend, page_size):
     )
     out = attend(query, *pools, paged.get_score_mod(score_mod), mask)
     check_attention(out, query, key, value, score_mod=score_mod, mask_mod=mask_mod)
+
+
+@on_hopper
+@pytest.mark.parametrize("through", ["package", "cuda_graphs"])
+def test_a_step_whose_lengths_change(through):
+    def up_to(last):
+        return lambda b, h, q, kv: kv <= last[b]
+
+    def step(q, k, v, last):
+        mask = flexind.create_block_mask(up_to(last), 4, None, 1, k.shape[2], device=q.device)
+        return flex_attention(q, k, v, block_mask=mask, enable_gqa=True)
+
+    def inputs(length):
+        tensors = tokens_first(4, 16, 1, 96), tokens_first(4, 8, length, 96), tokens_first(4, 8, length, 96)
+        return *tensors, torch.randint(length, (4,), device="cuda")
+
+    if through == "package":
+        cache = {2: torch.export.Dim("length", min=2, max=1 << 20)}
+        with flexind.config.patch(strict=True):
+            path = flexind.aot_compile(step, inputs(9000), dynamic_shapes=(None, cache, cache, None))
+        with zipfile.ZipFile(path) as archive:
+            assert any(b"decode_stream" in archive.read(name) for name in archive.namelist() if name.endswith(".cpp"))
+        model, lengths = torch._inductor.aoti_load_package(path), (3, 9000, 20001)
+    else:
+        model, lengths = STREAM.compile(step, inductor={"triton.cudagraphs": True}), (9000,) * 4
+        assert "flexind_decode_stream" in run_and_get_code(model, *inputs(9000))[1][0]
+    for *tensors, last in map(inputs, lengths):
+        out = model(*tensors, last).clone()
+        check_attention(out, *tensors, mask_mod=up_to(last))
 
 
 @on_hopper
