@@ -53,7 +53,7 @@ def rare_launches(device):
     table, sums = (Tensor.contiguous(name, torch.float32, (2, 600)) for name in ("table", "sums"))
     score_mod = Mod((argument("score", torch.float32) + load(table, (h, kv))).node, fault=(q > kv + 900).node)
     score_grad = Mod(grad.node, scatters=(Scatter(sums, (h.node, kv.node), grad.node),))
-    query, key = (torch.empty(1, *sizes, 16, dtype=torch.float16, device="meta") for sizes in ((2, 3), (1, 600)))
+    query, key = (torch.empty(1, *sizes, 18, dtype=torch.float16, device="meta") for sizes in ((2, 3), (1, 600)))
     mask = create_block_mask(lambda b, h, q, kv: kv < 300 + h, None, 2, 3, 600, "cpu", (2, 24))
     raw = RawCall(device, query, key, key, mask, score_mod=score_mod, deterministic=True, batch_invariant=True)
     return decode.forward(raw.forward()).launches + portable.backward(raw.backward(score_grad)).launches

@@ -10,7 +10,7 @@ from torch.nn.attention.flex_attention import create_block_mask
 
 from flexind.lowerings.device import describe_device
 from flexind.templates import decode
-from flexind.templates.decode import merge_launch, work
+from flexind.templates.decode import work
 from flexind.templates.problem import Unsupported
 
 # Few multiprocessors, so that short sequences are split as long ones are on a real device.
@@ -46,11 +46,10 @@ def test_groups_and_queries(q_len, heads, kv_heads):
 
 
 @pytest.mark.parametrize("head_dim", [192, 21])
-@pytest.mark.parametrize("most_lanes", [128, 2], ids=["at_once", "in_turns"])
-def test_many_jobs_are_merged_by_several_lanes(monkeypatch, head_dim, most_lanes):
-    monkeypatch.setattr(merge_launch, "_MOST_LANES", most_lanes)
-    inputs = TRITON.qkv(1, 1100, heads=1, head_dim=head_dim)
-    assert step(*inputs, device=dataclasses.replace(DEVICE, multiprocessors=16))[0] == ["decode", "decode_merge"]
+@pytest.mark.parametrize("lanes", [32, 2, 1], ids=["at_once", "in_narrow_cells", "in_turns"])
+def test_many_jobs_are_merged_by_several_lanes(head_dim, lanes):
+    device = dataclasses.replace(DEVICE, multiprocessors=16, wave_size=lanes)
+    assert step(*TRITON.qkv(1, 1100, heads=1, head_dim=head_dim), device=device)[0] == ["decode", "decode_merge"]
 
 
 def test_a_chunk_of_a_prompt_on_a_long_cache():

@@ -86,21 +86,20 @@ def _fold_slots(
 
 
 @triton.jit
-def _paired(values: tl.tensor, bit: tl.constexpr, reduce: tl.constexpr) -> tl.tensor:
-    """Reduces each lane with the one whose number differs in this bit."""
-    pairs = values.reshape(values.shape[0] >> (bit + 1), 2, (values.numel // values.shape[0]) << bit)
-    return reduce(pairs, 1, keep_dims=True).broadcast_to(pairs.shape).reshape(values.shape)
-
-
-@triton.jit
 def _fold_lanes(task: Merge, softmax: Softmax, bits: tl.tensor) -> Softmax:
-    """Joins the lanes whose numbers differ in the lowest `bits` alone."""
-    for bit in tl.static_range(task.merging.lane_bits):
-        if bit < bits:
-            own, sums = _below(softmax, _paired(softmax.peak, bit, tl.max), task.to_log2), ()
-            for part in tl.static_range(len(own.weighted)):
-                sums += (_paired(own.weighted[part], bit, tl.sum),)
-            softmax = Softmax(own.peak, _paired(own.mass, bit, tl.sum), sums)
+    """Joins the lanes whose numbers differ in the lowest `bits` alone.
+
+    Reducing pairs of a reshaped tile breaks Triton 3.6's layout passes for many widths, and unrolled branches break
+    its AMD back end.
+    """
+    for bit in range(bits):
+        other = tl.arange(0, softmax.peak.shape[0]) ^ (1 << bit)
+        peak = tl.maximum(softmax.peak, tl.gather(softmax.peak, other, 0))
+        own, sums = _below(softmax, peak, task.to_log2), ()
+        for part in tl.static_range(len(own.weighted)):
+            total = own.weighted[part]
+            sums += (total + tl.gather(total, other[:, None].broadcast_to(total.shape), 0),)
+        softmax = Softmax(peak, own.mass + tl.gather(own.mass, other, 0), sums)
     return softmax
 
 

@@ -17,7 +17,8 @@ from flexind.templates.portable.tiles import Matrix
 from flexind.templates.problem import Problem
 from flexind.templates.tensor import Size, Tensor
 
-_CELL_COLUMNS, _SLOTS_AT_ONCE, _MOST_LANES = 16, 4, 128
+_SUMS_AT_ONCE, _LEAST_SLOTS, _MOST_SLOTS = 64, 4, 16
+"""That a lane reads."""
 _VECTOR = 4
 _REGISTERS = 128
 
@@ -32,7 +33,7 @@ def merge_launch(problem: Problem, task: Task, work: Work, sharers: Size, status
         "splitting": work.splitting,
         "statuses": (Pointer(statuses), Scalar(statuses.numel)) if statuses else (),
     }
-    options = {"num_warps": max(1, (1 << merging.lane_bits) // device.wave_size), **overlap_options(device)}
+    options = {"num_warps": 1, **overlap_options(device)}
     options |= ASSERTING if statuses else {}
     if device.vendor is Vendor.NVIDIA:
         # Without a number, ptxas saves registers by waiting for one slot before it asks for the next.
@@ -41,11 +42,13 @@ def merge_launch(problem: Problem, task: Task, work: Work, sharers: Size, status
 
 
 def _merging(problem: Problem, work: Work, rows: int) -> Merging:
-    cells_per_row = problem.v_dim // math.gcd(problem.v_dim, _CELL_COLUMNS)
-    cells, together = rows * cells_per_row, -(-work.most_jobs // _SLOTS_AT_ONCE)
-    lane_bits = (min(max(together, cells if work.splitting.pooled else 0, 32), _MOST_LANES) - 1).bit_length()
-    together = 1 if work.splitting.pooled else 1 << min((together - 1).bit_length(), lane_bits)
-    return Merging(lane_bits, _SLOTS_AT_ONCE, cells_per_row, -(-cells * together >> lane_bits))
+    """A program is one warp, so that its lanes meet without shared memory."""
+    lanes, slots, together = problem.device.wave_size, _LEAST_SLOTS, 1
+    if not work.splitting.pooled:
+        while together * slots < work.most_jobs and (together < lanes or slots < _MOST_SLOTS):
+            together, slots = (2 * together, slots) if together < lanes else (together, 2 * slots)
+    cells_per_row = problem.v_dim // math.gcd(problem.v_dim, _SUMS_AT_ONCE // slots)
+    return Merging(lanes.bit_length() - 1, slots, cells_per_row, -(-rows * cells_per_row * together // lanes))
 
 
 def _first_cell(matrix: Matrix, merging: Merging) -> Matrix:

@@ -23,6 +23,8 @@ _SHORT_BYTES = 256 * 1024
 """The device may idle while a job of this size ends, and lose little."""
 _INVARIANT_KEYS, _INVARIANT_JOBS = 1024, 32
 _GAP_STEPS = 2
+_MOST_STREAMED_SHARES = 128
+"""The merge reads as many at once."""
 _MOST_POOLED_KEYS = 1 << 34
 _MOST_LINES_AT_ONCE = 256
 
@@ -103,6 +105,7 @@ def _line_by_line(lines: Size, jobs: Size, least_steps: int, most_jobs: int) -> 
 def _pooled(problem: Problem, config: DecodeConfig, lines: Size, sharers: Size, least_steps: int) -> Work:
     hint = problem.sizes.hint
     shares = Max(1, FloorDiv(sympy.Integer(config.programs), sympy.sympify(sharers)))
+    shares = Min(shares, _MOST_STREAMED_SHARES) if config.streams else shares
     at_once = min(max(power_of_two_from(hint(lines)), 32), _MOST_LINES_AT_ONCE)
     measured = at_once if problem.sizes.known(lines <= at_once) else Scalar(lines)
     splitting = Splitting(True, number(shares), least_steps, _GAP_STEPS, at_once, measured)
