@@ -76,6 +76,12 @@ def test_masks_mean_what_they_are_called(text, keys_of_first_and_last_query):
     assert inputs.dense_mask(call_of(text).block_mask)[0, 0, [0, -1]].sum(-1).tolist() == keys_of_first_and_last_query
 
 
+def test_a_long_tail_has_one_full_sequence_and_mostly_short_ones():
+    lengths = inputs.dense_mask(call_of("20,1,1:1000,8,long_tail").block_mask).sum((1, 2, 3))
+    assert lengths.max() == 1000
+    assert 0 < lengths.min() < lengths.median() < 200
+
+
 def test_pages_hold_the_same_keys_as_a_plain_cache():
     calls = [call_of(f"3,2,1:300,8,padded,alibi{term}") for term in ("", ",paged:16")]
     for call in calls:
