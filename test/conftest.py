@@ -94,7 +94,13 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     config.addinivalue_line("markers", "slow: an exhaustive sweep, run with --slow")
     config.addinivalue_line("markers", "slow_interpreted: slow in Triton's interpreter only")
+    config.addinivalue_line("markers", "drawn: runs for each `seed` below --draws")
     config.addinivalue_line("markers", "gpu: needs a GPU")
+
+
+def pytest_generate_tests(metafunc):
+    if metafunc.definition.get_closest_marker("drawn"):
+        metafunc.parametrize("seed", range(metafunc.config.getoption("--draws")))
 
 
 def pytest_runtest_setup(item):

@@ -182,12 +182,8 @@ def test_bad_input_is_a_device_assertion(run_python, fault):
     assert "device-side assert" in printed
 
 
-def pytest_generate_tests(metafunc):
-    if "seed" in metafunc.fixturenames:
-        metafunc.parametrize("seed", range(metafunc.config.getoption("--draws")))
-
-
 @on_hopper
+@pytest.mark.drawn
 def test_random_problem(attend, seed):
     rng = random.Random(seed)
     torch.manual_seed(seed)

@@ -2,13 +2,10 @@
 
 import random
 
+import pytest
 import torch
 from oracle import check_attention
 from torch.nn.attention.flex_attention import AuxRequest, and_masks, create_block_mask, flex_attention, or_masks
-
-
-def pytest_generate_tests(metafunc):
-    metafunc.parametrize("seed", range(metafunc.config.getoption("--draws")))
 
 
 def draw_tensor(rng, sizes, dtype, device):
@@ -59,6 +56,7 @@ def draw_score_mod(rng, heads, q_len, kv_len, dtype, device):
     )
 
 
+@pytest.mark.drawn
 def test_random_problem(target, seed):
     rng, device = random.Random(f"{target.name} {seed}"), target.device
     torch.manual_seed(seed)

@@ -1,6 +1,6 @@
 """Joins the softmaxes of the jobs into which a line was cut, always in the same order.
 
-A line has from two jobs to a thousand, and which is known only as the kernel runs. So a lane reads one cell, which is
+A line has from two jobs to hundreds, and which is known only as the kernel runs. So a lane reads one cell, which is
 a few columns of a row, from a few slots, and the more jobs there are, the more lanes work together on each cell.
 """
 

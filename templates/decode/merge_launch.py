@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 
+from triton import next_power_of_2
+
 from flexind.templates.decode import merge_kernel
 from flexind.templates.decode.kernels import Task
 from flexind.templates.decode.merge_kernel import Merge, Merging
@@ -43,10 +45,9 @@ def merge_launch(problem: Problem, task: Task, work: Work, sharers: Size, status
 
 def _merging(problem: Problem, work: Work, rows: int) -> Merging:
     """A program is one warp, so that its lanes meet without shared memory."""
-    lanes, slots, together = problem.device.wave_size, _LEAST_SLOTS, 1
-    if not work.splitting.pooled:
-        while together * slots < work.most_jobs and (together < lanes or slots < _MOST_SLOTS):
-            together, slots = (2 * together, slots) if together < lanes else (together, 2 * slots)
+    lanes, jobs = problem.device.wave_size, 1 if work.splitting.pooled else next_power_of_2(work.most_jobs)
+    slots = min(max(jobs // lanes, _LEAST_SLOTS), _MOST_SLOTS)
+    together = min(max(jobs // slots, 1), lanes)
     cells_per_row = problem.v_dim // math.gcd(problem.v_dim, _SUMS_AT_ONCE // slots)
     return Merging(lanes.bit_length() - 1, slots, cells_per_row, -(-rows * cells_per_row * together // lanes))
 

@@ -129,7 +129,7 @@ def _attention_steps(call: Forward, config: DecodeConfig) -> Steps:
     walk, query_tiles = arguments.walk(problem, config.queries, config.step, by_query=True)
     packs = problem.kv_heads * -(-problem.group // config.heads)
     sharers = sharers_of(problem, config, packs)
-    own_packs = packs // sharers if sharers != packs else 1
+    own_packs = packs // sharers
     lines = problem.batch * query_tiles * own_packs
     packing = Packing(tiling.held, config.heads, problem.group, *map(number, (own_packs, sharers, query_tiles, lines)))
     work, rows = divide(problem, config, lines, sharers), config.heads * config.queries

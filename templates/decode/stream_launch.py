@@ -14,10 +14,9 @@ from flexind.templates.decode.kernels import Task
 from flexind.templates.decode.stream_kernel import LINE, stream
 from flexind.templates.decode.stream_plan import Streaming
 from flexind.templates.decode.work import can_pool
-from flexind.templates.entry import Value, triton_launch
+from flexind.templates.hopper import arguments as hopper
 from flexind.templates.launch import Pointer
 from flexind.templates.mods.program import Mod, Node, in_order, loads
-from flexind.templates.overlap import overlap_options
 from flexind.templates.portable import arguments
 from flexind.templates.portable.forward_kernel import Inputs
 from flexind.templates.portable.tiles import Matrix
@@ -110,8 +109,5 @@ def stream_steps(problem: Problem, config: DecodeConfig, task: Task, splitting: 
         "statuses": Pointer(statuses, writes=True),
         "registers": (_COPIER_REGISTERS, _PLANNER_REGISTERS),
     }
-    options: dict[str, Value] = {"num_warps": tiling.warps, "maxnreg": _REGISTERS, **overlap_options(problem.device)}
-    launch = triton_launch(
-        "decode_stream", stream, tree, (programs,), language="gluon", fetches_lines=splits_lines(problem), **options
-    )
+    launch = hopper.launch("decode_stream", stream, tree, programs, _REGISTERS, fetches_lines=splits_lines(problem))
     return Steps((launch,), (statuses,))

@@ -53,9 +53,11 @@ def descriptors(
     return tuple(Descriptor(tensor, (1, 1, *box, width), writes) for width in parts)
 
 
-def launch(name: str, body: Value, tree: dict[str, Value], blocks: Size, registers: int) -> Launch:
+def launch(name: str, body: Value, tree: dict[str, Value], blocks: Size, registers: int, **options: Value) -> Launch:
     """Of a Gluon kernel, whose threads begin with this many registers."""
-    return triton_launch(name, body, tree, (blocks,), language="gluon", num_warps=4, maxnreg=registers, launch_pdl=True)
+    return triton_launch(
+        name, body, tree, (blocks,), language="gluon", num_warps=4, maxnreg=registers, launch_pdl=True, **options
+    )
 
 
 def queue(problem: Problem, planned: Planned, heads: Size, *, step_bytes: int, sharing: int) -> tuple[Queue, Size]:
