@@ -101,7 +101,7 @@ def triton_launch(
     *,
     language: Literal["triton", "gluon"] = "triton",
     shared: bool = False,
-    fetches_lines: bool = False,
+    streams: bool = False,
     **options: int | bool | str,
 ) -> Launch:
     """A launch of `flexind_<name>`, which calls the jit function `body` with these keyword arguments."""
@@ -118,5 +118,5 @@ def triton_launch(
         f"    {callee}(\n{call}    )\n"
     )
     source = "\n\n".join(["\n".join(sorted(printer.imports)) + "\n", *printer.functions.values(), entry])
-    kernel = Kernel(f"flexind_{name}", language, source, tuple(sorted(options.items())), fetches_lines)
+    kernel = Kernel(f"flexind_{name}", language, source, tuple(sorted(options.items())), streams)
     return Launch(kernel, tuple(parameter for _, parameter in printer.parameters), grid, shared)

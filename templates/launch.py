@@ -50,8 +50,8 @@ class Kernel:
     source: str
     options: tuple[tuple[str, int | bool | str], ...] = ()
     """For Triton's compiler, such as num_warps."""
-    fetches_lines: bool = False
-    """A hint for our own NVIDIA compiles: an asynchronous copy that misses L2 fetches its whole line."""
+    streams: bool = False
+    """A hint for our own NVIDIA compiles: its asynchronous copies fetch whole lines, which L2 then evicts first."""
 
 
 @dataclass(frozen=True)

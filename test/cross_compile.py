@@ -12,6 +12,7 @@ from torch.nn.attention.flex_attention import create_block_mask
 
 from flexind.fallbacks import cross_compile
 from flexind.templates import decode, portable
+from flexind.templates.decode.choice import configs
 from flexind.templates.device import Device, Vendor
 from flexind.templates.mods.build import argument, load
 from flexind.templates.mods.program import Mod, Scatter
@@ -42,9 +43,11 @@ def launches(device, head_dim, dtype, kv_dtype):
         return RawCall(device, query, key, key, mask)
 
     training = call(1000, 1000)
-    recipes = portable.forward(training.forward()), portable.backward(training.backward())
-    decoding = decode.forward(call(1, 1_000_000).forward())
-    return [launch for recipe in (*recipes, decoding) for launch in recipe.launches]
+    recipes = [portable.forward(training.forward()), portable.backward(training.backward())]
+    # A short cache is cut line by line, and a long one is pooled, by each kernel that can take it.
+    short, long = (call(1, kv_len).forward() for kv_len in (1000, 1_000_000))
+    recipes += [decode.forward(short), *(decode.forward(long, config) for config in configs(long.problem) if config)]
+    return [launch for recipe in recipes for launch in recipe.launches]
 
 
 def rare_launches(device):
@@ -61,12 +64,12 @@ def rare_launches(device):
 
 def check(arch, head_dim="128", dtype="bfloat16", kv_dtype=None):
     device = DEVICES[arch]
-    needs = {
-        launch.kernel.name.removeprefix("flexind_"): cross_compile(launch, device).metadata.shared
+    needs = [
+        (launch.kernel.name.removeprefix("flexind_"), cross_compile(launch, device).metadata.shared)
         for launch in launches(device, int(head_dim), getattr(torch, dtype), getattr(torch, kv_dtype or dtype))
-    }
-    fits = max(needs.values()) <= device.shared_bytes
-    sizes = ", ".join(f"{name} {size / 1024:.0f}" for name, size in needs.items() if size > 4096)
+    ]
+    fits = all(size <= device.shared_bytes for _, size in needs)
+    sizes = ", ".join(f"{name} {size / 1024:.0f}" for name, size in needs if size > 4096)
     verdict = f"{'fits' if fits else 'EXCEEDS'} {device.shared_bytes >> 10} KB"
     print(f"{arch} {head_dim} {kv_dtype or dtype}: {verdict} ({sizes})", flush=True)
     return fits

@@ -45,11 +45,14 @@ def test_groups_and_queries(q_len, heads, kv_heads):
     assert launches == ["decode", "decode_merge"]
 
 
-@pytest.mark.parametrize("head_dim", [192, 21])
+@pytest.mark.parametrize(("head_dim", "crews"), [(192, {32: 3, 2: 48, 1: 48}), (21, {32: 6, 2: 21, 1: 21})])
 @pytest.mark.parametrize("lanes", [32, 2, 1], ids=["at_once", "in_narrow_cells", "in_turns"])
-def test_many_jobs_are_merged_by_several_lanes(head_dim, lanes):
+def test_many_jobs_are_merged_by_several_lanes(head_dim, crews, lanes):
     device = dataclasses.replace(DEVICE, multiprocessors=16, wave_size=lanes)
-    assert step(*TRITON.qkv(1, 1100, heads=1, head_dim=head_dim), device=device)[0] == ["decode", "decode_merge"]
+    raw = RawCall(device, *TRITON.qkv(1, 1100, heads=1, head_dim=head_dim))
+    merge = raw.run(decode.forward(raw.forward())).launches[-1]
+    assert (merge.kernel.name, merge.grid) == ("flexind_decode_merge", (crews[lanes],))
+    raw.check()
 
 
 def test_a_chunk_of_a_prompt_on_a_long_cache():
@@ -67,9 +70,12 @@ def test_ragged_batch(block):
     assert launches == ["decode", "decode_merge"]
 
 
-@pytest.mark.parametrize("multiprocessors", [4, 8], ids=["more_lines_than_shares", "fewer"])
-def test_long_sequences_among_many_short_ones(monkeypatch, multiprocessors):
+@pytest.mark.parametrize(
+    ("multiprocessors", "slack"), [(4, 0), (8, 0), (8, 2)], ids=["more_lines_than_shares", "fewer", "with_slack"]
+)
+def test_long_sequences_among_many_short_ones(monkeypatch, multiprocessors, slack):
     """The long ones lie in different runs of the lines that a program measures at once."""
+    monkeypatch.setattr(work, "_slack_steps", lambda *_: slack)
     monkeypatch.setattr(work, "_MOST_LINES_AT_ONCE", 4)
     query, key, value = TRITON.qkv(1, 9000, heads=2, kv_heads=1, head_dim=64)
     inputs = TRITON.randn(10, *query.shape[1:]), key, value

@@ -24,10 +24,11 @@ from flexind.templates.mods.build import argument, load
 from flexind.templates.mods.program import Mod
 from flexind.templates.tensor import Tensor
 
+FP8 = torch.float8_e4m3fn, torch.float8_e5m2
 STREAM = Target("stream", "cuda", "auto", torch.bfloat16, 128)
 
 COMPILE = """
-import sys, torch
+import re, sys, torch
 from raw_calls import RawCall
 from torch.nn.attention.flex_attention import create_block_mask
 from cross_compile import DEVICES
@@ -35,13 +36,17 @@ from flexind.fallbacks import cross_compile
 from flexind.templates import decode
 
 batch, queries, dim = map(int, sys.argv[1].split(":"))
-shapes = (batch, queries, 32, dim), (batch, 40000, 8, dim)
-query, key = (torch.empty(shape, dtype=torch.bfloat16, device="meta").transpose(1, 2) for shape in shapes)
+query = torch.empty(batch, queries, 32, dim, dtype=torch.bfloat16, device="meta").transpose(1, 2)
+key = torch.empty(batch, 40000, 8, dim, dtype=getattr(torch, sys.argv[2]), device="meta").transpose(1, 2)
 mask = create_block_mask(lambda b, h, q, kv: q + 500 * b >= kv, batch, None, queries, 40000, "cpu")
 launches = decode.forward(RawCall(DEVICES["sm_90"], query, key, key, mask).forward()).launches
 stream, merge = (cross_compile(launch, DEVICES["sm_90"]) for launch in launches)
 assert stream.name == "flexind_decode_stream"
-print(stream.metadata.shared, *map(stream.asm["sass"].count, ("HGMMA", "WARPGROUP.DEPBAR", "LTC128B")))
+sass = stream.asm["sass"]
+copies = re.findall(r"LDGSTS[.]E.*", sass)
+# A cache policy is a pair of registers. ptxas names an odd one where it has lost the policy.
+assert copies and all(re.search(r"LTC128B.*desc.UR[0-9]*[02468]]", copy) for copy in copies), copies
+print(stream.metadata.shared, *map(sass.count, ("HGMMA", "WARPGROUP.DEPBAR")))
 """
 
 BAD_INPUT = """
@@ -63,13 +68,18 @@ except RuntimeError as error:
 
 
 @pytest.mark.parametrize(
-    "case", ["32:1:96", *(pytest.param(c, marks=pytest.mark.slow) for c in ("2:1:64", "2:4:128", "2:8:256"))]
+    ("case", "dtype"),
+    [
+        ("32:1:96", "bfloat16"),
+        ("32:1:128", "float8_e4m3fn"),
+        *(pytest.param(case, "bfloat16", marks=pytest.mark.slow) for case in ("2:1:64", "2:4:128", "2:8:256")),
+        *(pytest.param(case, "float8_e5m2", marks=pytest.mark.slow) for case in ("2:1:64", "2:8:256")),
+    ],
 )
-def test_the_kernel_fits_and_keeps_its_products_asynchronous(run_python, case):
-    shared_bytes, products, waits, hinted_copies = map(int, run_python(COMPILE, case).split())
+def test_the_kernel_fits_and_keeps_its_products_asynchronous(run_python, case, dtype):
+    shared_bytes, products, waits = map(int, run_python(COMPILE, case, dtype).split())
     assert shared_bytes <= 227 * 1024
     assert 0 < waits <= products / 4
-    assert (hinted_copies > 0) == case.endswith(":96")
 
 
 @pytest.mark.parametrize(("divisor", "streams"), [("constant", True), ("loaded", False)])
@@ -101,10 +111,23 @@ def tokens_first(batch, heads, length, dim, dtype=None):
 
 
 @on_hopper
-@pytest.mark.parametrize("dims", [(64, 64), (80, 80), (112, 72), (160, 160), (192, 128), (224, 256)], ids=str)
-def test_head_dims_and_keys_that_nothing_sees(dims):
+@pytest.mark.parametrize(
+    ("dims", "dtypes"),
+    [
+        *(
+            (dims, (torch.bfloat16,) * 2)
+            for dims in [(64, 64), (80, 80), (112, 72), (160, 160), (192, 128), (224, 256)]
+        ),
+        ((64, 64), FP8),
+        ((80, 192), FP8[::-1]),
+        ((256, 128), (FP8[0], torch.bfloat16)),
+    ],
+    ids=str,
+)
+def test_head_dims_and_keys_that_nothing_sees(dims, dtypes):
     """The first sequence is empty. The keys past the end of each are NaN."""
-    query, key, value = tokens_first(3, 24, 1, dims[0]), *(tokens_first(3, 8, 6001, dim) for dim in dims)
+    query = tokens_first(3, 24, 1, dims[0])
+    key, value = (tokens_first(3, 8, 6001, dim).to(dtype) for dim, dtype in zip(dims, dtypes, strict=True))
     mask = create_block_mask(lambda b, h, q, kv: kv < 2999 * b, 3, None, 1, 6001, "cuda")
     raw = RawCall(describe_device(query.device), query, key, value, mask)
     for name, b in ((name, b) for name in ("key", "value") for b in range(3)):
@@ -222,5 +245,7 @@ def test_random_problem(attend, seed):
     kv_sizes = rng.choice([batch, batch, 1]), kv_heads, kv_len
     shapes = (batch, heads, q_len, qk_dim), (*kv_sizes, qk_dim), (*kv_sizes, v_dim)
     inputs = [make(*shape, dtype=dtype) for shape in shapes]
+    if qk_dim % 16 == v_dim % 16 == 0 and rng.random() < 0.4:
+        inputs[1:] = (tensor.to(FP8[seed % 2]) for tensor in inputs[1:])
     out, aux = attend(*inputs, **call, return_aux=AuxRequest(lse=True), dynamic=rng.random() < 0.25)
     check_attention((out, aux.lse), *inputs, **call)

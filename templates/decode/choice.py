@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from flexind.templates.decode.config import DecodeConfig, Demand, decode_config, stream_config
-from flexind.templates.decode.stream_launch import can_stream, splits_lines, straddles
+from flexind.templates.decode.stream_launch import can_stream, splits_lines, widens
 from flexind.templates.decode.work import pools
 from flexind.templates.portable.config import Shape
 from flexind.templates.problem import FEW_QUERIES, Problem
@@ -18,9 +18,9 @@ def default_config(problem: Problem) -> DecodeConfig:
     hint, key = problem.sizes.hint, problem.key
     pools_read = 1 if key.strides[0] == 0 else problem.batch
     cache_bytes = hint(pools_read * problem.kv_heads * problem.kv_len) * Shape.of(problem).key_bytes
-    # Without lists the general kernel is as fast, unless it merges wide rows or splits the caches' lines.
+    # Without lists the general kernel is as fast, unless it merges wide rows, splits the caches' lines or widens fp8.
     merges_wide = _occupied(problem) < 0.5 and problem.v_dim > 128
-    pays = problem.sparsity is not None or merges_wide or splits_lines(problem)
+    pays = problem.sparsity is not None or merges_wide or splits_lines(problem) or widens(problem)
     return streamed if streamed and pays and cache_bytes >= _LEAST_STREAMED_BYTES else general
 
 
@@ -36,7 +36,8 @@ def configs(problem: Problem) -> tuple[DecodeConfig, DecodeConfig | None]:
     occupied = _occupied(problem)
     brief = 0.35 < occupied < 0.75 and hint(problem.kv_len) <= _BRIEF_KEYS and not problem.batch_invariant
     bare = problem.score_mod is None and problem.key.dtype == problem.query.dtype
-    demand = Demand(problem.group, queries, pools(problem), bare, brief, straddles(problem))
+    itemsizes = problem.key.dtype.itemsize, problem.value.dtype.itemsize
+    demand = Demand(problem.group, queries, pools(problem), bare, brief, itemsizes)
     given = problem.device, Shape.of(problem), demand
     streamed = stream_config(*given)
     return decode_config(*given), streamed if streamed and can_stream(problem, streamed) else None

@@ -20,6 +20,7 @@ _STEP_BYTES = 32 * 1024
 _FINE_STEP = 16
 _STREAMED_ROWS = range(8, 33)
 """The matrix instruction takes eight at least, and the planner has 32 bits for a key."""
+_STREAMED_SCORES = 2048
 
 
 @dataclass(frozen=True)
@@ -53,8 +54,8 @@ class Demand:
     """There is no score_mod, and keys need no conversion."""
     brief: bool
     """Lines are too short to split, and too few to fill the device."""
-    straddles: bool
-    """A row of keys or values may touch one line of the caches more than its length needs."""
+    itemsizes: tuple[int, int]
+    """Of keys and of values."""
 
 
 def decode_config(device: Device, shape: Shape, demand: Demand) -> DecodeConfig:
@@ -88,11 +89,11 @@ def stream_config(device: Device, shape: Shape, demand: Demand) -> DecodeConfig 
     dims = shape.qk_dim, shape.v_dim
     if device.arch != "sm_90" or rows not in _STREAMED_ROWS or max(dims) > 256 or sum(dims) < 128:
         return None
-    key_bytes = shape.itemsize * sum(sum(streamed_widths(dim)) for dim in dims)
-    # A tile takes about a microsecond, however few its bytes, and the memory delivers 24 KB in that time.
-    keys = 128 if key_bytes <= 512 and rows <= 16 and not demand.straddles else 64
-    # More bytes under way than this slow the stream down.
-    stages = 3 if keys * key_bytes <= _STEP_BYTES else 2
+    key_bytes = sum(size * dim for size, dim in zip(demand.itemsizes, dims, strict=True))
+    # The scorer takes over half a microsecond for a tile, however few its bytes, and has registers for so many scores.
+    keys = max(min(1 << (_STEP_BYTES // key_bytes).bit_length() - 1, _STREAMED_SCORES // rows), 64)
+    # More bytes under way than this slow the stream down. Widening fp8 holds a slot for longer.
+    stages = 3 if keys * key_bytes <= _STEP_BYTES * (1 if 1 in demand.itemsizes else 3 / 4) else 2
     tiling = Tiling(rows, keys, 4, stages)
     return DecodeConfig(tiling, demand.heads, demand.queries, device.multiprocessors, streams=True)
 

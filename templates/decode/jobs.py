@@ -38,6 +38,8 @@ class Splitting(NamedTuple):
     """Of a share."""
     gap_steps: Value
     """Precede each pooled line, and stand for the time that it takes to end a job and begin the next."""
+    slack_steps: Value
+    """At the end of each pooled line, and likely masked. They count for nothing, and go with the step before."""
     lines_at_once: Value
     measured: Value
     """The number of pooled lines, or `lines_at_once` if that is known to cover them."""
@@ -81,9 +83,14 @@ def packed_lanes(
 
 
 @triton.jit
-def _extent(splitting: Splitting, line: Line) -> tl.tensor:
+def counted_steps(splitting: Splitting, line: Line) -> tl.tensor:
     """An empty line takes a step too, so that some program writes its results."""
-    return splitting.gap_steps + tl.maximum(line.steps, 1)
+    return tl.maximum(line.steps - splitting.slack_steps, 1)
+
+
+@triton.jit
+def _extent(splitting: Splitting, line: Line) -> tl.tensor:
+    return splitting.gap_steps + counted_steps(splitting, line)
 
 
 @triton.jit
@@ -138,9 +145,10 @@ def slot_of(splitting: Splitting, line: tl.tensor, program: tl.tensor) -> tl.ten
 
 
 @triton.jit
-def job_steps(share: Share, line_steps: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def job_steps(splitting: Splitting, share: Share, line: Line) -> tuple[tl.tensor, tl.tensor]:
     """The first of a line's steps that lies in a share, and the one after the last."""
-    return tl.maximum(share.start, 0), tl.minimum(share.start + share.steps, line_steps)
+    end = share.start + share.steps
+    return tl.maximum(share.start, 0), tl.where(end < counted_steps(splitting, line), end, line.steps)
 
 
 @triton.jit

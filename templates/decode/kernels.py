@@ -8,6 +8,7 @@ import triton.language as tl
 from flexind.templates.decode.jobs import (
     Share,
     Splitting,
+    counted_steps,
     find_share,
     has_job,
     in_next_line,
@@ -55,15 +56,17 @@ class Task(NamedTuple):
 
 
 @triton.jit
-def _run_job(task: Task, share: Share, line: Line, sharer: tl.tensor, slot: tl.tensor) -> tl.tensor:
+def _run_job(
+    task: Task, splitting: Splitting, share: Share, line: Line, program: tl.tensor, sharer: tl.tensor
+) -> tl.tensor:
     rows = tl.arange(0, task.packing.rows)
     queries, kv_head = packed_lanes(task.packing, task.walk, share.line, sharer, rows)
-    first, last = job_steps(share, line.steps)
+    first, last = job_steps(splitting, share, line)
     softmax, status = attend(task.inputs, task.scoring, task.walk, line, queries, kv_head, first, last)
     if task.partials.peak is None or last - first == line.steps:
         write_results(task.results, queries, softmax, task.scoring.to_log2)
     else:
-        write_partials(task.partials, sharer, rows, slot, queries.live, softmax)
+        write_partials(task.partials, sharer, rows, slot_of(splitting, share.line, program), queries.live, softmax)
     return status
 
 
@@ -76,10 +79,10 @@ def decode(task: Task, splitting: Splitting, overlapped: tl.constexpr, errors: E
     if splitting.pooled:
         while has_job(task.packing, share):
             line = open_numbered(task.packing, task.walk, share.line)
-            status |= _run_job(task, share, line, sharer, slot_of(splitting, share.line, program))
+            status |= _run_job(task, splitting, share, line, program, sharer)
             share = in_next_line(splitting, share, line)
     else:
         line = open_numbered(task.packing, task.walk, share.line)
-        if share.start < tl.maximum(line.steps, 1):
-            status = _run_job(task, share, line, sharer, slot_of(splitting, share.line, program))
+        if share.start < counted_steps(splitting, line):
+            status = _run_job(task, splitting, share, line, program, sharer)
     report(errors, status)

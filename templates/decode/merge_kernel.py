@@ -12,7 +12,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from flexind.templates.decode.jobs import Splitting, find_share, open_numbered, packed_lanes, slot_of
+from flexind.templates.decode.jobs import Splitting, counted_steps, find_share, open_numbered, packed_lanes, slot_of
 from flexind.templates.entry import Value
 from flexind.templates.overlap import follow_previous_kernel
 from flexind.templates.portable import tiles
@@ -160,7 +160,7 @@ def merge(task: Merge, splitting: Splitting, statuses: tl.tuple) -> None:
     program = number + 1 if splitting.pooled else number * splitting.shares + 1
     share = find_share(task.packing, task.walk, splitting, program)
     if (share.line < task.packing.lines) & (share.start > 0):
-        steps = open_numbered(task.packing, task.walk, share.line).steps
+        steps = counted_steps(splitting, open_numbered(task.packing, task.walk, share.line))
         if share.start < steps:
             earlier = tl.cdiv(share.start, share.steps)
             jobs = earlier + tl.cdiv(steps - share.start, share.steps)

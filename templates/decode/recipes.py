@@ -31,7 +31,7 @@ from flexind.templates.portable.scores import Scoring
 from flexind.templates.portable.walk import Walk
 from flexind.templates.problem import FEW_QUERIES, Forward, Problem, Unsupported, score_dtype
 from flexind.templates.steps import Steps
-from flexind.templates.tensor import Size, Tensor, ceil_div
+from flexind.templates.tensor import Size, Tensor, broadcast, ceil_div
 
 _CHUNK_TILE = 128
 """The queries that one program of the other templates takes."""
@@ -115,13 +115,15 @@ def _partial_scratch(problem: Problem, *sizes: Size) -> Partials:
 
 
 def _inputs(problem: Problem, walk: Walk, config: DecodeConfig) -> Inputs:
-    key, value = (
-        arguments.tiled(problem, tensor, walk.stepped, config.tiling) for tensor in (problem.key, problem.value)
+    # Only as 0 is the stride of an axis of size 1 sure to keep the rows' alignment.
+    query, *cached = (
+        broadcast(t, t.sizes) if config.streams else t for t in (problem.query, problem.key, problem.value)
     )
+    key, value = (arguments.tiled(problem, tensor, walk.stepped, config.tiling) for tensor in cached)
     if problem.value.dtype.itemsize == 1 and value.operand == "bf16":
         # fp8 converts to fp16 in half the instructions, and probabilities fit fp16 as well.
         value = value._replace(operand="fp16")
-    return Inputs(arguments.matrix(problem, problem.query), key, value, problem.group)
+    return Inputs(arguments.matrix(problem, query), key, value, problem.group)
 
 
 def _attention_steps(call: Forward, config: DecodeConfig) -> Steps:

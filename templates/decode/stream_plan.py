@@ -67,7 +67,7 @@ class Round(NamedTuple):
 
 
 @gluon.jit
-def make_ring(streaming: Streaming) -> Ring:
+def make_plans(streaming: Streaming) -> Ring:
     tiles: gl.constexpr = streaming.round_tiles
     tables = Tables(
         gl.allocate_shared_memory(gl.int32, [_ROUNDS, tiles], _FLAT),
@@ -75,7 +75,7 @@ def make_ring(streaming: Streaming) -> Ring:
         gl.allocate_shared_memory(gl.int32, [_ROUNDS, tiles * streaming.keys], _FLAT),
         gl.allocate_shared_memory(gl.int32, [_ROUNDS, tiles * streaming.keys], _FLAT),
     )
-    return ring.make(tables, _ROUNDS, 2)
+    return ring.make(tables, _ROUNDS, 3)
 
 
 @gluon.jit
@@ -96,7 +96,7 @@ class Tile(NamedTuple):
 
 @gluon.jit
 def open_tile(plans: Ring, streaming: Streaming, number: gl.tensor) -> Tile:
-    """The copier and the consumer both open all tiles, in order."""
+    """The other three warpgroups each open all tiles, in order."""
     if number % streaming.round_tiles == 0:
         ring.release(plans, number // streaming.round_tiles - 1, number > 0)
         ring.acquire(plans, number // streaming.round_tiles)
@@ -114,7 +114,7 @@ def _cut_round(
     cut, filled = Round(tiles * 0, tiles * 0, tiles * 0, tiles * 0 + STOP), 0
     while (filled < tiles.shape[0]) & has_job(task.packing, share):
         line = open_numbered(task.packing, task.walk, share.line)
-        first, last = job_steps(share, line.steps)
+        first, last = job_steps(splitting, share, line)
         end = filled + gl.maximum(gl.cdiv(last - first, steps), 1) - done
         action = gl.where(tiles < end - 1, CONTINUE, gl.where(last - first == line.steps, END_LINE, END_PART))
         own = (tiles >= filled) & (tiles < end)

@@ -98,8 +98,18 @@ def _jobs_that_pay(config: DecodeConfig, unsplit: Size, steps: Size) -> Size:
 
 
 def _line_by_line(lines: Size, jobs: Size, least_steps: int, most_jobs: int) -> Work:
-    splitting = Splitting(False, number(jobs), least_steps, 0, 0, 0)
+    splitting = Splitting(False, number(jobs), least_steps, 0, 0, 0, 0)
     return Work(splitting, lines * jobs, lines * jobs, lines * Min(jobs - 1, 1), most_jobs)
+
+
+def _slack_steps(problem: Problem, config: DecodeConfig, lines_per_share: float) -> int:
+    """A sequence ends anywhere in its last block, and the streaming kernel skips what follows.
+
+    That evens out only among several lines, and a share that is too long costs more than one that is too short.
+    """
+    if not (config.streams and problem.sparsity and problem.mask_mod and lines_per_share >= 2):
+        return 0
+    return min(problem.sparsity.kv_block, problem.sizes.hint(problem.kv_len)) * 3 // 8 // config.step
 
 
 def _pooled(problem: Problem, config: DecodeConfig, lines: Size, sharers: Size, least_steps: int) -> Work:
@@ -108,5 +118,6 @@ def _pooled(problem: Problem, config: DecodeConfig, lines: Size, sharers: Size, 
     shares = Min(shares, _MOST_STREAMED_SHARES) if config.streams else shares
     at_once = min(max(power_of_two_from(hint(lines)), 32), _MOST_LINES_AT_ONCE)
     measured = at_once if problem.sizes.known(lines <= at_once) else Scalar(lines)
-    splitting = Splitting(True, number(shares), least_steps, _GAP_STEPS, at_once, measured)
+    slack = _slack_steps(problem, config, hint(lines) / hint(shares))
+    splitting = Splitting(True, number(shares), least_steps, _GAP_STEPS, slack, at_once, measured)
     return Work(splitting, shares, shares + lines, shares, hint(shares))
