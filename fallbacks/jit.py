@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -11,18 +10,10 @@ import torch
 from torch._inductor.codecache import PyCodeCache, write
 from torch._inductor.utils import _type_of
 
+from flexind.fallbacks.l2_policy import with_policy
 from flexind.fallbacks.signature import Signature, Slot
 from flexind.templates.device import Device, Vendor
 from flexind.templates.launch import Kernel, Launch
-
-_ASYNC_COPY = re.compile(r"(?P<when>@\S+ )?cp\.async\.cg\.shared\.global \[ (?P<to>\S+) \+ 0 \](?P<rest>[^;]*);")
-_STREAMING_COPY = (
-    "{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy, 1.0;"
-    # Where it can add a uniform register to the address, ptxas drops the policy and leaves an illegal instruction.
-    # The mask keeps every address in a block's own shared memory as it is, and hides the sum.
-    r" .reg .b32 to; and.b32 to, \g<to>, 0x3FFFF;"
-    r" \g<when>cp.async.cg.shared.global.L2::cache_hint.L2::128B [to]\g<rest>, policy; }"
-)
 
 
 class Target(NamedTuple):
@@ -88,11 +79,11 @@ def compile_for(signature: Signature, target: Target, after_front_end: Callable[
         source = Reporting(function(signature.kernel), types(signature), {}, alignments(signature))
         return triton.compile(source, target=GPUTarget(*target), options=options(signature.kernel) | more)
 
-    if not signature.kernel.streams or triton.knobs.compilation.store_binary_only:
+    if signature.kernel.l2_policy is None or triton.knobs.compilation.store_binary_only:
         return compile_with(after_front_end)
-    # Triton 3.6 has no way to write these hints, but takes a kernel's PTX from a file.
+    # Triton takes a kernel's PTX from a file.
     ptx = compile_with(lambda: None).asm["ptx"]
-    _, path = write(_ASYNC_COPY.sub(_STREAMING_COPY, ptx), "ptx")
+    _, path = write(with_policy(ptx, signature.kernel.l2_policy), "ptx")
     return compile_with(after_front_end, ir_override=path)
 
 

@@ -56,6 +56,6 @@ def _definition(signature: Signature, arch: int | None) -> str:
     return (
         "flexind_runtime.load(flexind_runtime.Signature("
         f"flexind_runtime.Kernel({kernel.name!r}, {kernel.language!r}, {source}, {kernel.options!r}, "
-        f"{kernel.streams}), (\n"
+        f"{kernel.l2_policy!r}), (\n"
         f"{slots})), arch={arch}, compiler=async_compile)"
     )

@@ -12,7 +12,7 @@ from typing import Any, Literal, NamedTuple
 import sympy
 import torch
 
-from flexind.templates.launch import Kernel, Launch, Parameter, Pointer, Scalar
+from flexind.templates.launch import Kernel, L2Policy, Launch, Parameter, Pointer, Scalar
 from flexind.templates.tensor import Size, Sizes, Tensor
 
 Value = Any
@@ -101,7 +101,7 @@ def triton_launch(
     *,
     language: Literal["triton", "gluon"] = "triton",
     shared: bool = False,
-    streams: bool = False,
+    l2_policy: L2Policy | None = None,
     **options: int | bool | str,
 ) -> Launch:
     """A launch of `flexind_<name>`, which calls the jit function `body` with these keyword arguments."""
@@ -118,5 +118,5 @@ def triton_launch(
         f"    {callee}(\n{call}    )\n"
     )
     source = "\n\n".join(["\n".join(sorted(printer.imports)) + "\n", *printer.functions.values(), entry])
-    kernel = Kernel(f"flexind_{name}", language, source, tuple(sorted(options.items())), streams)
+    kernel = Kernel(f"flexind_{name}", language, source, tuple(sorted(options.items())), l2_policy)
     return Launch(kernel, tuple(parameter for _, parameter in printer.parameters), grid, shared)

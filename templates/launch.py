@@ -40,6 +40,13 @@ class Scalar:
 
 Parameter = Pointer | Descriptor | Scalar
 
+L2Policy = Literal["drop_copies", "keep_stores"]
+"""Both keep a kernel's results in L2 while its asynchronous copies stream past, so the memory need not turn to write.
+
+With the first, L2 evicts the copied lines before others. With the second it evicts the results after others, and a copy
+fetches its whole line, which then stays for another block that needs the rest.
+"""
+
 
 @dataclass(frozen=True)
 class Kernel:
@@ -50,8 +57,8 @@ class Kernel:
     source: str
     options: tuple[tuple[str, int | bool | str], ...] = ()
     """For Triton's compiler, such as num_warps."""
-    streams: bool = False
-    """A hint for our own NVIDIA compiles: its asynchronous copies fetch whole lines, which L2 then evicts first."""
+    l2_policy: L2Policy | None = None
+    """A hint for our own NVIDIA compiles."""
 
 
 @dataclass(frozen=True)

@@ -43,9 +43,12 @@ launches = decode.forward(RawCall(DEVICES["sm_90"], query, key, key, mask).forwa
 stream, merge = (cross_compile(launch, DEVICES["sm_90"]) for launch in launches)
 assert stream.name == "flexind_decode_stream"
 sass = stream.asm["sass"]
-copies = re.findall(r"LDGSTS[.]E.*", sass)
 # A cache policy is a pair of registers. ptxas names an odd one where it has lost the policy.
-assert copies and all(re.search(r"LTC128B.*desc.UR[0-9]*[02468]]", copy) for copy in copies), copies
+assert not re.search(r"desc.UR[0-9]*[13579]]", sass)
+ptx, split = stream.asm["ptx"], dim * key.itemsize % 128 != 0
+copies, stores = ptx.count("cp.async.cg"), ptx.count("st.global")
+hints = [ptx.count(hint) for hint in ("evict_first", "L2::128B", "evict_last")]
+assert hints == ([0, copies, stores] if split else [copies, 0, 0]), hints
 print(stream.metadata.shared, *map(sass.count, ("HGMMA", "WARPGROUP.DEPBAR")))
 """
 

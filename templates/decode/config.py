@@ -20,7 +20,8 @@ _STEP_BYTES = 32 * 1024
 _FINE_STEP = 16
 _STREAMED_ROWS = range(8, 33)
 """The matrix instruction takes eight at least, and the planner has 32 bits for a key."""
-_STREAMED_SCORES = 2048
+_STREAMED_SCORES = 4096
+"""Of a tile, in the scorer's registers."""
 
 
 @dataclass(frozen=True)
@@ -89,11 +90,13 @@ def stream_config(device: Device, shape: Shape, demand: Demand) -> DecodeConfig 
     dims = shape.qk_dim, shape.v_dim
     if device.arch != "sm_90" or rows not in _STREAMED_ROWS or max(dims) > 256 or sum(dims) < 128:
         return None
-    key_bytes = sum(size * dim for size, dim in zip(demand.itemsizes, dims, strict=True))
-    # The scorer takes over half a microsecond for a tile, however few its bytes, and has registers for so many scores.
-    keys = max(min(1 << (_STEP_BYTES // key_bytes).bit_length() - 1, _STREAMED_SCORES // rows), 64)
+    sides = list(zip(demand.itemsizes, dims, strict=True))
+    fitting = _STEP_BYTES // sum(size * sum(streamed_widths(dim)) for size, dim in sides)
+    # The scorer takes over half a microsecond for a tile, however few its bytes.
+    keys = max(min(1 << fitting.bit_length() - 1, _STREAMED_SCORES // rows), 64)
     # More bytes under way than this slow the stream down. Widening fp8 holds a slot for longer.
-    stages = 3 if keys * key_bytes <= _STEP_BYTES * (1 if 1 in demand.itemsizes else 3 / 4) else 2
+    most_bytes = 3 * _STEP_BYTES if 1 in demand.itemsizes else 72 * 1024
+    stages = 3 if 3 * keys * sum(size * dim for size, dim in sides) <= most_bytes else 2
     tiling = Tiling(rows, keys, 4, stages)
     return DecodeConfig(tiling, demand.heads, demand.queries, device.multiprocessors, streams=True)
 

@@ -76,6 +76,11 @@ def _by_holder(tile: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def _masses(weights: gl.tensor) -> gl.tensor:
+    return gl.sum(gl.sum(_by_holder(weights), 4), 3).reshape(weights.shape[1], 32)
+
+
+@gluon.jit
 def _no_peak(task: Task) -> gl.tensor:
     return gl.full([task.packing.rows], MASKED, gl.float32, gl.SliceLayout(0, accumulator_layout(task.packing.rows)))
 
@@ -85,7 +90,7 @@ def _raise_peak(task: Task, earlier: gl.tensor, peaks: gl.shared_memory_descript
     """The highest of the warps' peaks, and the factor for what was weighed below the `earlier` one."""
     peak = gl.max(peaks.load(gl.BlockedLayout([2, 4], [4, 8], [1, 4], [0, 1])), 1)
     peak = gl.convert_layout(peak, earlier.type.layout, assert_trivial=True)
-    return peak, gl.exp2((earlier - finite_or_zero(peak)) * task.scoring.to_log2)[None, :]
+    return peak, gl.exp2((earlier - finite_or_zero(peak)) * task.scoring.to_log2)
 
 
 @gluon.jit
@@ -119,7 +124,7 @@ def _scores(
 def score_tiles(task: Task, streaming: Streaming, rings: Rings, weighed: Weighed, sharer: gl.tensor) -> gl.tensor:
     """Returns a status."""
     layout: gl.constexpr = accumulator_layout(task.packing.rows)
-    peak, mass = _no_peak(task), gl.zeros([streaming.keys, task.packing.rows], gl.float32, layout)
+    peak, masses = _no_peak(task), _masses(gl.zeros([streaming.keys, task.packing.rows], gl.float32, layout))
     faults = gl.zeros([streaming.keys], gl.int32, gl.SliceLayout(1, layout))
     count, jobs, begins = sharer * 0, sharer * 0, sharer >= 0
     tile = open_tile(rings.plans, streaming, count)
@@ -133,13 +138,14 @@ def score_tiles(task: Task, streaming: Streaming, rings: Rings, weighed: Weighed
             ring.release(rings.key, count, True)
             peak, decay = _raise_peak(task, peak, weighed.peaks.index(slot))
             weights = weights_below(task.scoring, scores, finite_or_zero(peak)[None, :])
-            mass = mass * decay + weights
+            decay = gl.convert_layout(decay, gl.SliceLayout(1, masses.type.layout), assert_trivial=True)
+            masses = masses * decay[:, None] + _masses(weights)
             weighed.weights.index(slot).store(weights.to(weighed.weights.dtype).permute(1, 0))
-            weighed.masses.index(slot).store(gl.sum(gl.sum(_by_holder(mass), 4), 3).reshape(task.packing.rows, 32))
+            weighed.masses.index(slot).store(masses)
             fence_async_shared()
             ring.signal(slot)
         if tile.action != CONTINUE:
-            peak, mass = _no_peak(task), gl.zeros_like(mass)
+            peak, masses = _no_peak(task), gl.zeros_like(masses)
         count, jobs, begins = advance(tile, count, jobs, begins)
         tile = open_tile(rings.plans, streaming, tile.number + 1)
     return gl.max(faults, 0) * BAD_INDEX if task.scoring.score_faults else count * 0
@@ -204,7 +210,8 @@ def sum_tiles(
             value, weights = at(rings.value.tiles, ring.acquire(rings.value, count)), weighed.weights.index(slot)
             started: gl.tuple = ()
             for part in gl.static_range(len(value)):
-                started += (_start_product(value[part].permute((1, 0)), weights, softmax.weighted[part] * decay, True),)
+                total = softmax.weighted[part] * decay[None, :]
+                started += (_start_product(value[part].permute((1, 0)), weights, total, True),)
             peaks, masses = weighed.peaks.index(slot).load(_UPRIGHT), weighed.masses.index(slot).load(_UPRIGHT_MASSES)
             softmax = Softmax(gl.max(peaks, 1), masses, finish(started, 0))
             ring.release(rings.value, count, True)

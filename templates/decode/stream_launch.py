@@ -107,5 +107,7 @@ def stream_steps(problem: Problem, config: DecodeConfig, task: Task, splitting: 
         "statuses": Pointer(statuses, writes=True),
         "registers": (registers, _FEW_REGISTERS, _FEW_REGISTERS),
     }
-    launch = hopper.launch("decode_stream", stream, tree, programs, registers, streams=True)
+    # Neighbouring heads share split lines, and their programs drift too far apart for lines that are evicted first.
+    policy = "keep_stores" if splits_lines(problem) else "drop_copies"
+    launch = hopper.launch("decode_stream", stream, tree, programs, registers, l2_policy=policy)
     return Steps((launch,), (statuses,))
