@@ -20,7 +20,7 @@ import flexind
 from flexind.lowerings.device import describe_device
 from flexind.templates import decode
 from flexind.templates.decode import choice
-from flexind.templates.mods.build import argument, load
+from flexind.templates.mods.build import argument, load, where
 from flexind.templates.mods.program import Mod
 from flexind.templates.tensor import Tensor
 
@@ -48,7 +48,7 @@ assert not re.search(r"desc.UR[0-9]*[13579]]", sass)
 ptx, split = stream.asm["ptx"], dim * key.itemsize % 128 != 0
 copies, stores = ptx.count("cp.async.cg"), ptx.count("st.global")
 hints = [ptx.count(hint) for hint in ("evict_first", "L2::128B", "evict_last")]
-assert hints == ([0, copies, stores] if split else [copies, 0, 0]), hints
+assert copies and stores and hints == ([0, copies, stores] if split else [copies, 0, 0]), hints
 print(stream.metadata.shared, *map(sass.count, ("HGMMA", "WARPGROUP.DEPBAR")))
 """
 
@@ -75,8 +75,11 @@ except RuntimeError as error:
     [
         ("32:1:96", "bfloat16"),
         ("32:1:128", "float8_e4m3fn"),
-        *(pytest.param(case, "bfloat16", marks=pytest.mark.slow) for case in ("2:1:64", "2:4:128", "2:8:256")),
-        *(pytest.param(case, "float8_e5m2", marks=pytest.mark.slow) for case in ("2:1:64", "2:8:256")),
+        *(
+            pytest.param(case, "bfloat16", marks=pytest.mark.slow)
+            for case in ("2:1:64", "2:8:64", "2:4:128", "2:8:256")
+        ),
+        *(pytest.param(case, "float8_e5m2", marks=pytest.mark.slow) for case in ("2:1:64", "2:4:64", "2:8:256")),
     ],
 )
 def test_the_kernel_fits_and_keeps_its_products_asynchronous(run_python, case, dtype):
@@ -93,6 +96,16 @@ def test_a_mask_that_needs_a_subroutine_is_left_to_the_general_kernel(divisor, s
     mask = create_block_mask(lambda b, h, q, kv: kv < 500 * b, 4, None, 1, 40000, "cpu")
     raw = RawCall(DEVICES["sm_90"], query, key, key, mask, mask_mod=mask_mod)
     assert decode.forward(raw.forward()).config.streams == streams
+
+
+@pytest.mark.parametrize("compared", [False, True])
+def test_a_score_mod_needs_a_subroutine_to_divide_exactly(compared):
+    query, key = (torch.empty(4, 8, length, 96, dtype=torch.bfloat16, device="meta") for length in (1, 40000))
+    score = argument("score", torch.float32)
+    quotient = score / (score * score + 1.0)
+    score_mod = Mod((where(quotient > 0.25, score, 0.0) if compared else quotient).node)
+    raw = RawCall(DEVICES["sm_90"], query, key, key, score_mod=score_mod)
+    assert decode.forward(raw.forward()).config.streams != compared
 
 
 @pytest.fixture
@@ -142,6 +155,19 @@ def test_head_dims_and_keys_that_nothing_sees(dims, dtypes):
     first = raw.tensors["out"].clone()
     raw.run(recipe)
     assert torch.equal(raw.tensors["out"], first)
+
+
+@on_hopper
+@pytest.mark.parametrize(
+    ("queries", "dim", "dtype"), [(8, 64, torch.bfloat16), (4, 64, FP8[0]), (3, 96, torch.bfloat16), (7, 256, FP8[1])]
+)
+def test_several_queries(attend, queries, dim, dtype):
+    def mask_mod(b, h, q, kv):
+        return kv <= 1100 * b + q
+
+    inputs = tokens_first(5, 8, queries, dim), *(tokens_first(5, 2, 4500, dim).to(dtype) for _ in range(2))
+    mask = create_block_mask(mask_mod, 5, None, queries, 4500, "cuda")
+    check_attention(attend(*inputs, block_mask=mask), *inputs, block_mask=mask)
 
 
 @on_hopper

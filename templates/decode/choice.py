@@ -10,6 +10,7 @@ from flexind.templates.problem import FEW_QUERIES, Problem
 
 _BRIEF_KEYS = 1024
 _LEAST_STREAMED_BYTES = 32 << 20
+"""With fp8 counted as widened."""
 
 
 def default_config(problem: Problem) -> DecodeConfig:

@@ -39,7 +39,7 @@ class Splitting(NamedTuple):
     gap_steps: Value
     """Precede each pooled line, and stand for the time that it takes to end a job and begin the next."""
     slack_steps: Value
-    """At the end of each pooled line, and likely masked. They count for nothing, and go with the step before."""
+    """About so many of each pooled line are masked. Its last ones count for nothing, and go with the step before."""
     lines_at_once: Value
     measured: Value
     """The number of pooled lines, or `lines_at_once` if that is known to cover them."""

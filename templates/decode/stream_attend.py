@@ -2,6 +2,7 @@
 
 Keys lie along the 64 rows of the matrix instruction and the few queries across it, so scores and sums are transposed.
 A tile's time is that of a chain of short waits, which two warpgroups can overlap and one cannot.
+As in Triton's own pipelines, products read what asynchronous copies wrote without a proxy fence.
 """
 
 from typing import NamedTuple

@@ -17,6 +17,7 @@ from flexind.templates.decode.work import can_pool
 from flexind.templates.hopper import arguments as hopper
 from flexind.templates.launch import Pointer
 from flexind.templates.mods.program import Mod, Node, in_order, loads
+from flexind.templates.mods.triton import under_a_step
 from flexind.templates.portable.forward_kernel import Inputs
 from flexind.templates.portable.tiles import Matrix
 from flexind.templates.problem import Problem
@@ -27,20 +28,24 @@ _MOST_MASK_ROWS = 8
 _MOST_MASK_OPERATIONS = 1000
 _FEW_REGISTERS, _ALL_REGISTERS = 96, 128
 """For each thread. The first leaves room for programs of the merge."""
-_FP8 = torch.float8_e4m3fn, torch.float8_e5m2
+_WIDENED_DTYPES = torch.float8_e4m3fn, torch.float8_e5m2
+_LINE_BYTES = 2 * LINE.value
 
 
 def can_stream(problem: Problem, config: DecodeConfig) -> bool:
     inputs = problem.query, problem.key, problem.value
-    typed = problem.query.dtype.itemsize == 2 and all(t.dtype in (problem.query.dtype, *_FP8) for t in inputs)
+    typed = problem.query.dtype.itemsize == 2 and all(
+        t.dtype in (problem.query.dtype, *_WIDENED_DTYPES) for t in inputs
+    )
     # The scorer waits for each load of the score_mod, so the planner must have brought it near.
     near = _loaded_by_key(problem.score_mod) <= _loaded_by_key(problem.mask_mod)
     mask, score = (in_order(mod.roots) if mod else [] for mod in (problem.mask_mod, problem.score_mod))
     mask_rows = config.heads * config.queries // _rows_alike(problem, config)
     light = mask_rows <= _MOST_MASK_ROWS and mask_rows * len(mask) <= _MOST_MASK_OPERATIONS
-    # ptxas can crash on a subroutine in a warpgroup that is short of registers. A mask divides and roots with one.
-    inline = not any(map(_calls_subroutine, (*mask, *score))) and all(node.op not in ("div", "sqrt") for node in mask)
-    aligned = all(has_aligned_rows(t, problem.sizes) and t.sizes[3] * t.dtype.itemsize % 16 == 0 for t in inputs)
+    # ptxas can crash on a subroutine in a warpgroup that is short of registers. Exact quotients and roots call one.
+    exact = under_a_step((*mask, *score))
+    inline = not any(map(_calls_subroutine, (*mask, *score))) and all(node.op not in ("div", "sqrt") for node in exact)
+    aligned = all(has_aligned_rows(t, problem.sizes) and _row_bytes(t) % 16 == 0 for t in inputs)
     return typed and near and light and inline and aligned and can_pool(problem, config)
 
 
@@ -59,13 +64,17 @@ def _rows_alike(problem: Problem, config: DecodeConfig) -> int:
     return 1 if "h" in read else config.heads if "q" in read else config.heads * config.queries
 
 
+def _row_bytes(tensor: Tensor) -> int:
+    return int(tensor.sizes[3]) * tensor.dtype.itemsize
+
+
 def splits_lines(problem: Problem) -> bool:
     """Whether rows of keys or values begin or end inside a line of the caches."""
-    return any(dim % LINE.value != 0 for dim in (problem.qk_dim, problem.v_dim))
+    return any(_row_bytes(tensor) % _LINE_BYTES != 0 for tensor in (problem.key, problem.value))
 
 
 def widens(problem: Problem) -> bool:
-    return problem.key.dtype in _FP8 or problem.value.dtype in _FP8
+    return problem.key.dtype in _WIDENED_DTYPES or problem.value.dtype in _WIDENED_DTYPES
 
 
 def _skew(problem: Problem, tensor: Tensor) -> int:

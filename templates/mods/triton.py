@@ -107,14 +107,18 @@ def _literal(value: bool | int | float) -> str:
     return repr(value) if math.isfinite(value) else f'float("{value}")'
 
 
+def under_a_step(nodes: Iterable[Node]) -> set[Node]:
+    """Those whose last bit may decide a comparison or a floor. They are computed exactly."""
+    return set(in_order(node for node in nodes if node.op == "floor" or not node.dtype.is_floating_point))
+
+
 class _Printer:
     def __init__(self, sizes: Sizes, nodes: list[Node], fast: bool) -> None:
         self.sizes, self.fast = sizes, fast
         self.lines: list[str] = []
         self.captures: dict[Value, int] = {}
         self.names: dict[Node, str] = {}
-        steps = (node for node in nodes if node.op == "floor" or not node.dtype.is_floating_point)
-        self.under_a_step = set(in_order(steps))
+        self.under_a_step = under_a_step(nodes)
 
     def assign(self, nodes: Iterable[Node], indent: str = "") -> None:
         for node in nodes:
