@@ -68,6 +68,7 @@ def package(request, tmp_path_factory):
 
 
 SERVE = """
+import ctypes
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -90,11 +91,18 @@ def check_on_own_stream(case):
         check(case)
 
 
+class Heap(ctypes.Structure):
+    names = "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost"
+    _fields_ = [(name, ctypes.c_size_t) for name in names.split()]
+
+
 def bytes_in_use_after(calls):
     for _ in range(calls):
         model(*cases[1][0])
     on_device = 0 if device.type == "cpu" else torch.accelerator.memory_allocated()
-    return on_device + int(open("/proc/self/statm").read().split()[1]) * 4096
+    # Resident memory counts Python's pools, which fill for thousands of calls, and misses a leak into free pages.
+    heap = ctypes.CFUNCTYPE(Heap)(("mallinfo2", ctypes.CDLL(None)))()
+    return on_device + heap.hblkhd + heap.uordblks
 
 
 for case in cases:
