@@ -22,7 +22,7 @@ VOCABULARY, HEADS, KV_HEADS, HEAD_DIM, LAYERS = 256, 6, 2, 64, 2
 PROMPTS, LONGEST, PAGE_SIZE = (5, 300, 47, 700), 1024, 16
 WIDTH = HEADS * HEAD_DIM
 
-Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
+type Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
 
 
 class Model(nn.Module):

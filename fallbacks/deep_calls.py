@@ -1,16 +1,14 @@
 """Room on Python's stack for a compiler's recursion.
 
-From 3.11 on, frames lie in chunks of 16 KB. A call that crosses into a new chunk maps it and its return unmaps it,
-which is a tenth of the time of Triton's front end, and more beside other threads.
+Frames lie in chunks of 16 KB. A call that crosses into a new chunk maps it and its return unmaps it, which is a tenth
+of the time of Triton's front end, and more beside other threads. Python 3.15 keeps one spare chunk, but no second.
 """
 
 from collections.abc import Callable
-from typing import Any, TypeVar
-
-T = TypeVar("T")
+from typing import Any
 
 
-def call_deeply(function: Callable[..., T], *arguments: Any) -> T:
+def call_deeply[T](function: Callable[..., T], *arguments: Any) -> T:
     return function(*arguments)
 
 

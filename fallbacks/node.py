@@ -6,7 +6,7 @@ import dataclasses
 import pickle
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, override
 
 import sympy
 import torch
@@ -33,6 +33,7 @@ class _Node(ir.ExternKernel):
         self.mutation_outputs = [ir.MutationOutput(self.layout, buffer, self) for buffer in buffers.values()]
         V.graph.register_operation(self)
 
+    @override
     def get_outputs(self) -> list[ir.Buffer]:
         return list(self.mutation_outputs)
 
@@ -58,6 +59,7 @@ class TuneNode(_Node):
             wrapper.define_kernel(name, f"FlexindTuner({pickle.dumps(self.recipes)!r})", gpu=False)
         return str(wrapper.src_to_kernel[self.key])
 
+    @override
     def codegen(self, wrapper: Any) -> None:
         tuner = self.tuner(wrapper)
         symbols.require_bound(wrapper, tuner, map(_simple, self.constant_args))
@@ -92,6 +94,7 @@ class LaunchNode(_Node):
         written = [tensors[name] for name in tensor_names([self.launch], only_written=True)]
         super().__init__(read, written, [*_sizes(self.launch), sympy.sympify(place.unless_zero)], place.device)
 
+    @override
     def codegen(self, wrapper: Any) -> None:
         launch, place = self.launch, self.place
         symbols.require_bound(wrapper, launch.kernel.name, map(_simple, self.constant_args))

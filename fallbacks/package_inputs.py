@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, override
 
 import sympy
 import torch
@@ -39,10 +39,12 @@ class _Prologue(ir.ExternKernel):
     def has_side_effects(self) -> bool:
         return True
 
+    @override
     def decide_layout(self) -> None:
         """Called as lowering ends. Afterwards Inductor narrows ranges only to tune, as when it picks a way to sum."""
         self.ranges = dict(V.graph.sizevars.shape_env.var_to_range)
 
+    @override
     def codegen(self, wrapper: Any) -> None:
         if _HEADER.name in wrapper.src_to_kernel:
             return

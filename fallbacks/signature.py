@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Literal, NamedTuple
 
 import sympy
 import torch
@@ -13,7 +13,7 @@ from torch._inductor import ir
 from flexind.templates.launch import Descriptor, Kernel, Launch, Parameter, Pointer, Scalar
 from flexind.templates.tensor import Size, Tensor
 
-Argument: TypeAlias = Tensor | Size | float
+type Argument = Tensor | Size | float
 
 GRID_AXES = 3
 
@@ -34,7 +34,7 @@ class Address(NamedTuple):
     offset_bytes: sympy.Expr
 
 
-Value: TypeAlias = Address | sympy.Expr | float
+type Value = Address | sympy.Expr | float
 """An argument in a graph."""
 
 

@@ -7,19 +7,17 @@ import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any
 
 from torch._inductor.async_compile import get_compile_threads
 
 from flexind.fallbacks.deep_calls import call_deeply
 
-T = TypeVar("T")
-
 # A job needs the GIL for a moment after each of its many native calls, and would wait Python's usual 5 ms for it.
 _SWITCH_SECONDS = 1e-4
 
 
-def _done_here(job: Callable[..., T], *arguments: Any) -> Future[T]:
+def _done_here[T](job: Callable[..., T], *arguments: Any) -> Future[T]:
     future: Future[T] = Future()
     try:
         future.set_result(job(*arguments))
@@ -37,7 +35,7 @@ class _Threads:
         self._lock = threading.Lock()
         self._pool: ThreadPoolExecutor | None = None
 
-    def submit(self, job: Callable[..., T], *arguments: Any) -> Future[T]:
+    def submit[T](self, job: Callable[..., T], *arguments: Any) -> Future[T]:
         if not threading.main_thread().is_alive():  # Pools refuse work once the main thread has returned.
             return _done_here(job, *arguments)
         with self._lock:

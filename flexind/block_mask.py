@@ -19,8 +19,8 @@ from flexind.backend import backend
 from flexind.lowerings import block_mask_operators as operators
 from flexind.lowerings import compat
 
-MaskMod = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
-Shape = tuple[int, int, int, int]
+type MaskMod = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
+type Shape = tuple[int, int, int, int]
 
 # Up to this many scores, evaluating them all takes a small part of the seconds that a compilation would.
 _DIRECT_SCORES = {"cpu": 2**28, "gpu": 2**22}

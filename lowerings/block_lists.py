@@ -13,7 +13,7 @@ from flexind.lowerings.operands import Operands, inline_for_all_sizes
 from flexind.templates.problem import BlockList, BlockLists, Problem, Sparsity
 from flexind.templates.tensor import Size, broadcast, ceil_div
 
-Lists = Sequence[Any]
+type Lists = Sequence[Any]
 """Inductor's nodes: counts and indices of the partial blocks, then those of the full ones or None twice."""
 
 

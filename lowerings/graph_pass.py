@@ -10,7 +10,7 @@ import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, override
 
 import torch
 import torch._higher_order_ops.flex_attention
@@ -64,6 +64,7 @@ class AttentionPass(CustomGraphPass):
             user_pass(graph)
         HOOKS[self.hook](graph, self.options)
 
+    @override
     def uuid(self) -> str | None:
         """None turns the caches off, as a user's pass without a uuid does under the stock backend."""
         keys = [user_pass.uuid() if isinstance(user_pass, CustomGraphPass) else None for user_pass in self.before]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, override
 
 import sympy
 import torch
@@ -114,6 +114,7 @@ class _Tap(ir.ExternKernel):
     def has_side_effects(self) -> bool:
         return True
 
+    @override
     def codegen(self, wrapper: Any) -> None:
         tensors = ", ".join(node.codegen_reference() for node in self.nodes)
         wrapper.add_import_once(f"import {__name__}")

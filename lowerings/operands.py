@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import sympy
 import torch
@@ -20,8 +20,6 @@ from flexind.templates.device import Vendor
 from flexind.templates.tensor import Size, Tensor, divides
 
 _VECTOR_BYTES = 16
-
-_T = TypeVar("_T")
 
 
 class Operands:
@@ -102,7 +100,7 @@ def inline_for_all_sizes(function: Callable[..., Any], *arguments: ir.IRNode | S
         return inline(function, *arguments)
 
 
-def once(key: Hashable, compute: Callable[[], _T]) -> _T:
+def once[T](key: Hashable, compute: Callable[[], T]) -> T:
     """Shares work between the layers of the graph being lowered. Name tensors by their FX nodes, which never change."""
     done = vars(V.graph).setdefault("flexind_shared", {})
     if key not in done:

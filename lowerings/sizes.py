@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import TypeAlias
-
 import sympy
 import torch
 from torch._inductor import ir
@@ -13,7 +11,7 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from flexind.templates.problem import Unsupported
 from flexind.templates.tensor import Size
 
-Claim: TypeAlias = sympy.Basic | bool
+type Claim = sympy.Basic | bool
 
 _DATA_DEPENDENT_GUESS = 8192
 

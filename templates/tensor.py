@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Protocol, TypeAlias
+from typing import Protocol
 
 import sympy
 import torch
 from torch.utils._sympy.functions import FloorDiv
 
-Size: TypeAlias = sympy.Expr | int
+type Size = sympy.Expr | int
 
 
 @dataclass(frozen=True)

@@ -12,13 +12,11 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ProcessPoolExecutor
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
 from flexind.bench.contenders import Contender
-
-T = TypeVar("T")
 
 
 class ColdProcess:
@@ -30,7 +28,7 @@ class ColdProcess:
         # A worker that ends would otherwise wait for this child before it tells it to end.
         multiprocessing.util.Finalize(None, self.close, exitpriority=sys.maxsize)
 
-    def submit(self, function: Callable[..., T], *arguments: Any) -> Future[T]:
+    def submit[T](self, function: Callable[..., T], *arguments: Any) -> Future[T]:
         return self._pool.submit(function, *arguments)
 
     def close(self) -> None:

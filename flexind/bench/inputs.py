@@ -17,7 +17,7 @@ from flexind.bench.oracle import Call
 from flexind.bench.patterns import Pattern, Shape
 from flexind.bench.workloads import Workload
 
-Mod = Callable[..., Tensor]
+type Mod = Callable[..., Tensor]
 _DEFAULT_BLOCK = 128
 _MASK_ELEMENTS_AT_ONCE = 1 << 26
 

@@ -10,9 +10,9 @@ from torch.nn import functional
 
 from flexind.bench.patterns import Shape
 
-Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
+type Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 """Takes and gives (batch, head, position, dim)."""
-Cache = tuple[Tensor, Tensor]
+type Cache = tuple[Tensor, Tensor]
 """Keys and values, as (batch, position, head, dim)."""
 
 _MLP_WIDTHS = 4

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.autograd import DeviceType
 
-Run = Callable[[], Any]
+type Run = Callable[[], Any]
 
 _CPU_REPEATS = 7
 _CPU_PATIENCE_MS = 4000

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import multiprocessing
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -32,9 +33,8 @@ def measure_rows(
     rows: Sequence[Row], contenders: Sequence[Contender], schedule: Schedule, say: Callable[[str], None]
 ) -> Iterator[list[Measurement]]:
     """Yields each row's measurements. While one row is timed, every other worker sleeps."""
-    for first in range(0, len(rows), schedule.jobs):
+    for wave in itertools.batched(rows, schedule.jobs):
         with contextlib.ExitStack() as stack:
-            wave = rows[first : first + schedule.jobs]
             workers = [stack.enter_context(contextlib.closing(_Worker(row, contenders, schedule))) for row in wave]
             for worker in workers:
                 # Processes take a while to end. All are told before any is awaited.

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TypeVar
 
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
@@ -11,10 +10,8 @@ from torch.distributed.tensor import DTensor, Placement
 from torch.nn.attention.flex_attention import BlockMask
 from torch.utils._pytree import tree_map
 
-Tree = TypeVar("Tree")
 
-
-def to_dtensors(inputs: Tree, mesh: DeviceMesh, placements: Sequence[Placement] | None = None) -> Tree:
+def to_dtensors[Tree](inputs: Tree, mesh: DeviceMesh, placements: Sequence[Placement] | None = None) -> Tree:
     """Makes a DTensor of each plain tensor in nested tuples, lists and dicts. BlockMasks stay as they are.
 
     As in `DTensor.from_local`, each tensor is this rank's part, by default a replica, and nothing is communicated.

@@ -14,7 +14,7 @@ from flexind.distributed.shards import Span
 from flexind.lowerings.block_lists import built_for_fewer, transpose_list
 from flexind.lowerings.flex_nodes import NO_MASK_BLOCK
 
-Lists = tuple[tuple[Tensor, ...], ...]
+type Lists = tuple[tuple[Tensor, ...], ...]
 """Counts (batch, heads, lines) and indices of the partial blocks, then those of the full ones if there are any."""
 
 

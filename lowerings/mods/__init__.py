@@ -6,7 +6,6 @@ Captures are given in the order of the graph's placeholders: each a `Tensor`, a 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TypeAlias
 
 import sympy
 import torch
@@ -22,7 +21,7 @@ from flexind.templates.mods.ranges import Domain, simplify
 from flexind.templates.problem import Unsupported
 from flexind.templates.tensor import Sizes, Tensor
 
-Capture: TypeAlias = Tensor | sympy.Basic | int | float
+type Capture = Tensor | sympy.Basic | int | float
 
 
 def score_mod(graph: fx.GraphModule, captures: Sequence[Capture], domain: Domain) -> Mod | None:

@@ -16,9 +16,9 @@ from flexind.templates.mods.program import Node, in_order
 from flexind.templates.problem import Unsupported
 from flexind.templates.tensor import Size, Sizes
 
-Index = tuple[Term, ...]
-Shape = tuple[Size, ...]
-Entry = tuple[Index, Term]
+type Index = tuple[Term, ...]
+type Shape = tuple[Size, ...]
+type Entry = tuple[Index, Term]
 
 UNROLL_LIMIT = 2048
 """The most elements that the reductions and gradients of one mod may visit, together."""

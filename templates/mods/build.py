@@ -8,7 +8,7 @@ import math
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any
 
 import sympy
 import torch
@@ -97,7 +97,7 @@ class Term:
         return _widened(_term("cast", dtype, (source,)))
 
 
-Operand: TypeAlias = Term | sympy.Basic | bool | int | float
+type Operand = Term | sympy.Basic | bool | int | float
 
 
 def working_dtype(dtype: torch.dtype) -> torch.dtype:

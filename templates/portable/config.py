@@ -22,7 +22,7 @@ _MOST_GATHERED = 4
 _READS_SHARED = ("sm_90", "sm_100", "sm_103")
 """Their matrix instructions read shared memory while the next tile arrives, which takes one more buffer."""
 
-Access = Literal["pointers", "descriptors", "tensor_maps"]
+type Access = Literal["pointers", "descriptors", "tensor_maps"]
 
 
 class Pass(Enum):
