@@ -1,7 +1,7 @@
 """Room on Python's stack for a compiler's recursion.
 
 Frames lie in chunks of 16 KB. A call that crosses into a new chunk maps it and its return unmaps it, which is a tenth
-of the time of Triton's front end, and more beside other threads. Python 3.15 keeps one spare chunk, but no second.
+of the time of Triton's front end, and more beside other threads. Recent Pythons keep just one spare chunk.
 """
 
 from collections.abc import Callable

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import inspect
 import os
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -67,7 +68,12 @@ def _as_module(function: Callable[..., Any]) -> torch.nn.Module:
             return function(*args, **kwargs)
 
     # Export matches dynamic_shapes to the parameters of forward.
-    signature = inspect.signature(function)
+    if sys.version_info >= (3, 14):  # Annotations may name what is imported only for a type checker.
+        from annotationlib import Format
+
+        signature = inspect.signature(function, annotation_format=Format.STRING)
+    else:
+        signature = inspect.signature(function)
     first = inspect.Parameter("_module", inspect.Parameter.POSITIONAL_ONLY)
     vars(Function.forward)["__signature__"] = signature.replace(parameters=[first, *signature.parameters.values()])
     return Function()

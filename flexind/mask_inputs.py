@@ -112,8 +112,14 @@ class _Uses(TorchFunctionMode):
 
 def _captures(mask: BlockMask) -> list[torch.Tensor]:
     device = mask.kv_indices.device
-    with _Uses() as uses, torch.no_grad():
-        mask.mask_mod(*torch.zeros(4, dtype=torch.int32, device=device).unbind())
+
+    def call() -> None:
+        with torch.no_grad():
+            mask.mask_mod(*torch.zeros(4, dtype=torch.int32, device=device).unbind())
+
+    call()  # A tensor that a lazy import makes on first use is a capture too.
+    with _Uses() as uses:
+        call()
     return uses.captures
 
 

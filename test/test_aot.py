@@ -14,7 +14,7 @@ from conftest import GPU
 from oracle import dense_flex_attention
 from torch.export import Dim
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.attention.flex_attention import and_masks, create_block_mask, flex_attention
+from torch.nn.attention.flex_attention import BlockMask, and_masks, create_block_mask, flex_attention
 from torch.nn.attention.varlen import varlen_attn
 
 import flexind
@@ -93,7 +93,7 @@ def check_on_own_stream(case):
 
 class Heap(ctypes.Structure):
     names = "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost"
-    _fields_ = [(name, ctypes.c_size_t) for name in names.split()]
+    _fields_ = [(name, ctypes.c_uint) for name in names.split()]
 
 
 def bytes_in_use_after(calls):
@@ -101,7 +101,7 @@ def bytes_in_use_after(calls):
         model(*cases[1][0])
     on_device = 0 if device.type == "cpu" else torch.accelerator.memory_allocated()
     # Resident memory counts Python's pools, which fill for thousands of calls, and misses a leak into free pages.
-    heap = ctypes.CFUNCTYPE(Heap)(("mallinfo2", ctypes.CDLL(None)))()
+    heap = ctypes.CFUNCTYPE(Heap)(("mallinfo", ctypes.CDLL(None)))()
     return on_device + heap.hblkhd + heap.uordblks
 
 
@@ -281,6 +281,25 @@ def test_captures_are_found_wherever_a_mask_mod_keeps_them(monkeypatch, export):
     fused, masks = inputs(2, 170, 20)
     out = model(fused, {"local": flexind.block_mask_inputs(masks["local"])})
     torch.testing.assert_close(out, attend(fused, masks, dense_flex_attention))
+
+
+@pytest.mark.skipif(sys.version_info < (3, 15), reason="needs lazy imports")
+def test_a_lazily_imported_capture_and_deferred_annotations(export, monkeypatch, tmp_path):
+    (tmp_path / "lazy_documents.py").write_text("import torch\nIDS = torch.arange(100) // 30")
+    (tmp_path / "lazy_layer.py").write_text(
+        "lazy from lazy_documents import IDS\n"
+        "def same(b, h, q, kv): return IDS[q] == IDS[kv]\n"
+        "def attend(x: Undefined, mask, attention): return attention(x, x, x, block_mask=mask)\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    import lazy_layer
+
+    lists = torch.ones(1, 1, 1, dtype=torch.int32), torch.zeros(1, 1, 1, 1, dtype=torch.int32)
+    x, mask = torch.randn(1, 2, 100, 16), BlockMask.from_kv_blocks(*lists, None, None, 128, lazy_layer.same, (100, 100))
+    model = export(functools.partial(lazy_layer.attend, attention=flex_attention), (x, mask))
+    lazy_layer.IDS = torch.arange(100) // 7
+    out = model(x, flexind.block_mask_inputs(mask))
+    torch.testing.assert_close(out, lazy_layer.attend(x, mask, dense_flex_attention))
 
 
 def test_two_masks_that_share_a_capture_under_a_shapes_collection(export):
