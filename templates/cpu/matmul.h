@@ -31,6 +31,14 @@ struct Added {
 };
 
 template <class Real>
+struct ScaledAndAdded {
+  Real factor;
+  Vec<Real> operator()(const Real* old, int, Vec<Real> sum) const {
+    return at::vec::fmadd(sum, Vec<Real>(factor), Vec<Real>::loadu(old));
+  }
+};
+
+template <class Real>
 struct AddedToRescaled {
   const Real* factors;
   Vec<Real> operator()(const Real* old, int vector, Vec<Real> sum) const {

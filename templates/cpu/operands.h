@@ -81,9 +81,17 @@ class KeyOperand {
 
   // results[key, strip] = factor * sum over d of this[key, d] * columns[d, strip]
   void times_columns(Range keys, const Real* columns, Real (*results)[kWidth], Real factor, Prefetcher& ahead) const {
-    Unit::template multiply<Strides<Plain::kStride, 1, kWidth, kWidth>>(
-        rows_.words[keys.begin], columns, results[keys.begin], keys.size(), round_up(Plain::kWords, Unit::kBlock),
-        Scaled<Real>{factor}, ahead);
+    // A BLAS sums a wide head in runs. In fp32, one chain of 512 products has twice its rounding error.
+    constexpr int kDepth = round_up(Plain::kWords, Unit::kBlock), kRun = kPack == 1 ? 128 : kDepth;
+    const auto multiply = [&](int first, auto finish) {
+      Unit::template multiply<Strides<Plain::kStride, 1, kWidth, kWidth>>(
+          rows_.words[keys.begin] + first, columns + first * kWidth, results[keys.begin], keys.size(),
+          std::min(kRun, kDepth - first), finish, ahead);
+    };
+    multiply(0, Scaled<Real>{factor});
+    if constexpr (kDepth > kRun) {
+      for (int first = kRun; first < kDepth; first += kRun) multiply(first, ScaledAndAdded<Real>{factor});
+    }
   }
 
   // results[d, strip] = finish(sum over keys of this[key, d] * weights[key, strip]). Weights are in words too.
