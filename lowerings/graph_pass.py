@@ -68,7 +68,9 @@ class AttentionPass(CustomGraphPass):
     def uuid(self) -> str | None:
         """None turns the caches off, as a user's pass without a uuid does under the stock backend."""
         keys = [user_pass.uuid() if isinstance(user_pass, CustomGraphPass) else None for user_pass in self.before]
-        return repr((_source_hash(), self.options, keys)) if all(keys) else None
+        # Inductor's CPU loops step by the vector width, which its own key leaves out. At another they miss elements.
+        vector_unit = torch.backends.cpu.get_cpu_capability()
+        return repr((_source_hash(), self.options, vector_unit, keys)) if all(keys) else None
 
 
 def _rewrite_joint(graph: torch.fx.Graph, options: Options) -> None:

@@ -123,6 +123,12 @@ def test_a_changed_header_changes_the_cache_key(tmp_path, monkeypatch):
     assert len(keys) == 2
 
 
+def test_the_vector_unit_counts_in_the_key(monkeypatch):
+    here = cache_key()
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "another")
+    assert cache_key() not in (here, None)
+
+
 def test_the_users_own_pass_runs_first_and_counts_in_the_key():
     class Seen(CustomGraphPass):
         def __call__(self, graph):

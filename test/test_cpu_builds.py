@@ -44,6 +44,15 @@ def test_narrower_vector_units(run_python, capability):
     assert int(run_python(script, ATEN_CPU_CAPABILITY=capability)) == {"avx2": 256, "default": 0}[capability]
 
 
+@pytest.mark.skipif(torch.backends.cpu.get_cpu_capability() != "AVX512", reason="needs two vector units")
+@pytest.mark.slow
+def test_two_vector_units_share_a_cache_folder(run_python, tmp_path):
+    for capability in ("avx512", "avx2"):
+        script = f"{TRAIN}\ntrain(torch.float32)\nprint('trained')"
+        variables = {"ATEN_CPU_CAPABILITY": capability, "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "cache")}
+        assert "trained" in run_python(script, **variables)
+
+
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak memory from /proc")
 def test_memory_is_linear_in_the_length(run_python):
