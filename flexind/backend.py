@@ -15,7 +15,7 @@ from flexind import cpu_refusals, dtensor_calls, fallbacks
 from flexind.lowerings import compat, sdpa_calls
 from flexind.lowerings.device import describe_device
 from flexind.lowerings.graph_pass import HOOKS, AttentionPass
-from flexind.lowerings.mods.source_lines import keep_source_lines
+from flexind.lowerings.mods.dynamo_graphs import keep_source_lines
 from flexind.lowerings.options import Options
 from flexind.settings import config
 from flexind.templates.select import import_templates
@@ -61,7 +61,8 @@ class Backend:
         inductor.config |= _passes(resolved, inductor.config)
         if not all(_setting(inductor.config, switch) for switch in _PASS_SWITCHES):
             # mode="lite" would skip our passes along with the rewrites that it means to avoid.
-            inductor.config |= dict.fromkeys(_PASS_SWITCHES, True) | dict.fromkeys(_REWRITE_SWITCHES, False)
+            inductor.config |= dict.fromkeys(("use_pre_grad_passes", *_PASS_SWITCHES), True)
+            inductor.config |= dict.fromkeys(_REWRITE_SWITCHES, False)
         sdpa_calls.rewrite(graph, resolved)
         keep_source_lines(graph)
         with compat.tangents_like_outputs(), compat.few_full_collections():

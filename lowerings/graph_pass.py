@@ -33,6 +33,7 @@ from flexind.lowerings import (
     sdpa_nodes,
     varlen,
 )
+from flexind.lowerings.mods.dynamo_graphs import keep_narrowing_casts
 from flexind.lowerings.nodes import by_name, retarget
 from flexind.lowerings.options import Options
 from flexind.templates.problem import Unsupported
@@ -89,6 +90,7 @@ def _point_at_lowerings(graph: torch.fx.Graph, options: Options) -> None:
 
 
 HOOKS: dict[str, Callable[[torch.fx.Graph, Options], None]] = {
+    "pre_grad_custom_pass": lambda graph, _: keep_narrowing_casts(graph),
     "joint_custom_pre_pass": lambda graph, _: compat.hide_tensor_divisors(graph),
     "joint_custom_post_pass": _rewrite_joint,
     "post_grad_custom_post_pass": _point_at_lowerings,

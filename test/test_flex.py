@@ -235,6 +235,17 @@ def test_second_call_with_the_last_keys_sliced_off(target):
         check_attention(compiled(*inputs), *inputs)
 
 
+def test_an_index_that_is_cast_to_int32_wraps(native):
+    def score_mod(score, b, h, q, kv):
+        return torch.where((kv * 2**27).int() < 0, score - 5, score)
+
+    def mask_mod(b, h, q, kv):
+        return (q - kv).int() * 2**26 >= 0
+
+    mask = create_block_mask(mask_mod, None, None, 128, 128, native.device)
+    check(native, *native.qkv(), score_mod=score_mod, block_mask=mask)
+
+
 @slow
 def test_unaligned_expanded_and_strided_inputs(target):
     dim = target.head_dim

@@ -75,7 +75,7 @@ def random_number(rng, depth):
             lambda a: x(a) % (y(a) % 9 + 1) + x(a) // (a[1] + 2),
             lambda a: x(a).abs(),
             lambda a: x(a) ** 2,
-            lambda a: x(a).int().long() ^ divisor,
+            lambda a: x(a).long().int().long() ^ divisor,
             lambda a: torch.where(test(a), x(a), y(a)),
         ]
     )
