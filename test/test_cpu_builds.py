@@ -36,7 +36,8 @@ def test_a_missing_compiler_is_named(run_python, tmp_path):
     assert "No working C++ compiler" in printed
 
 
-@pytest.mark.parametrize("capability", ["avx2", pytest.param("default", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("capability", ["avx2", "default"])
 def test_narrower_vector_units(run_python, capability):
     if capability == "avx2" and torch.backends.cpu.get_cpu_capability() != "AVX512":
         pytest.skip("the other tests already use this machine's only x86 vector unit, if it has one")
