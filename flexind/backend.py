@@ -21,7 +21,7 @@ from flexind.settings import config
 from flexind.templates.select import import_templates
 
 _PREFIX = "flexind."
-_PASS_SWITCHES = ("use_joint_graph_passes", "use_post_grad_passes")
+_PASS_SWITCHES = ("use_pre_grad_passes", "use_joint_graph_passes", "use_post_grad_passes")
 _REWRITE_SWITCHES = ("pattern_matcher", "joint_graph_constant_folding")
 
 
@@ -61,7 +61,7 @@ class Backend:
         inductor.config |= _passes(resolved, inductor.config)
         if not all(_setting(inductor.config, switch) for switch in _PASS_SWITCHES):
             # mode="lite" would skip our passes along with the rewrites that it means to avoid.
-            inductor.config |= dict.fromkeys(("use_pre_grad_passes", *_PASS_SWITCHES), True)
+            inductor.config |= dict.fromkeys(_PASS_SWITCHES, True)
             inductor.config |= dict.fromkeys(_REWRITE_SWITCHES, False)
         sdpa_calls.rewrite(graph, resolved)
         keep_source_lines(graph)
