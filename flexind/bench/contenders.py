@@ -149,7 +149,7 @@ def _sdpa(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, is_cau
 
 def _sdpa_arguments(task: Task) -> dict[str, Any]:
     block_mask, is_causal = task.call.block_mask, _is_causal(task.workload)
-    if task.call.score_mod is not None or any(term.kind == "paged" for term in task.workload.terms):
+    if task.call.score_mod is not None or any(term.kind in ("paged", "fp8") for term in task.workload.terms):
         raise NotApplicable
     return {"mask": None if block_mask is None or is_causal else dense_mask(block_mask), "is_causal": is_causal}
 

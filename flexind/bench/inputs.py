@@ -35,6 +35,7 @@ def make_pattern(workload: Workload, device: torch.device) -> Pattern:
         functools.reduce(_chain, mods) if mods else None,
         tuple(tensor for part in parts for tensor in part.trainable),
         next((part.page_size for part in parts if part.page_size), None),
+        next((part.cache_dtype for part in parts if part.cache_dtype), None),
     )
 
 
@@ -51,10 +52,11 @@ def make_call(workload: Workload, device: torch.device, training: bool) -> Call:
         block_mask = pages.convert_logical_block_mask(block_mask, kv_len=torch.full_like(pages.capacity, kv_len))
         score_mod = pages.get_score_mod(score_mod) if score_mod else None
         kv_batch, kv_len = 1, pages.n_pages * pages.page_size
+    cache_dtype = pattern.cache_dtype or workload.dtype
     return Call(
         activations(shape.batch, shape.heads, shape.q_len, shape.qk_dim).requires_grad_(training),
-        activations(kv_batch, shape.kv_heads, kv_len, shape.qk_dim).requires_grad_(training),
-        activations(kv_batch, shape.kv_heads, kv_len, shape.v_dim).requires_grad_(training),
+        activations(kv_batch, shape.kv_heads, kv_len, shape.qk_dim).to(cache_dtype).requires_grad_(training),
+        activations(kv_batch, shape.kv_heads, kv_len, shape.v_dim).to(cache_dtype).requires_grad_(training),
         score_mod,
         block_mask,
         grad_out=activations(shape.batch, shape.heads, shape.q_len, shape.v_dim) if training else None,

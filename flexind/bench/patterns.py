@@ -30,6 +30,7 @@ class Pattern:
     score_mod: Callable[..., Tensor] | None = None
     trainable: tuple[Tensor, ...] = ()
     page_size: int | None = None
+    cache_dtype: torch.dtype | None = None
 
 
 @dataclass(frozen=True)
@@ -128,6 +129,10 @@ def _paged(_: Shape, page_size: int) -> Pattern:
     return Pattern(per_batch=True, page_size=page_size)
 
 
+def _fp8(_: Shape, __: int) -> Pattern:
+    return Pattern(cache_dtype=torch.float8_e4m3fn)
+
+
 _KINDS: dict[str, tuple[Callable[[Shape, int], Pattern], str]] = {
     "causal": (_causal, ""),
     "window": (_window, "KEYS"),
@@ -140,4 +145,5 @@ _KINDS: dict[str, tuple[Callable[[Shape, int], Pattern], str]] = {
     "softcap": (_softcap, "CAP"),
     "learned_bias": (_learned_bias, ""),
     "paged": (_paged, "PAGE_SIZE"),
+    "fp8": (_fp8, ""),
 }
