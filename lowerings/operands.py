@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
 from typing import Any, cast
 
 import sympy
@@ -44,7 +45,10 @@ class Operands:
     def bind_matrices(self, name: str, node: ir.IRNode) -> Tensor:
         """Binds an operand of the matrix products, through a copy where NVIDIA's vector loads need one."""
         tensor = self.bind(name, node)
-        if self.device.vendor is not Vendor.NVIDIA or not self._gains_from_copy(tensor):
+        if self.device.vendor is not Vendor.NVIDIA:
+            return tensor
+        tensor = replace(tensor, aligned=tensor.aligned or self._guard_aligned(self.nodes[name]))
+        if not self._gains_from_copy(tensor):
             return tensor
         copy = ir.ExternKernel.copy_input(node)
         ir.as_storage_and_layout(copy, freeze=True, exact_strides=ir.FlexibleLayout.contiguous_strides(copy.get_size()))
@@ -60,6 +64,19 @@ class Operands:
 
     def full(self, sizes: Sequence[Size], value: float, dtype: torch.dtype) -> ir.TensorBox:
         return lowering.full(list(map(sympy.sympify, sizes)), value, dtype=dtype, device=self.torch_device)
+
+    def _guard_aligned(self, node: ir.IRNode) -> bool:
+        """Inductor takes a view at a dynamic offset for unaligned, such as one layer of a cache for all."""
+        storage, layout = ir.as_storage_and_layout(node)
+        offsets = [layout.offset * node.get_dtype().itemsize]
+        if storage.get_name() in V.graph.unaligned_buffers:
+            sources = V.graph.module.graph.find_nodes(op="placeholder", target=storage.get_name())
+            traced = sources[0].meta["val"] if sources else None
+            # Dynamo guards no static offset.
+            if traced is None or not isinstance(traced.storage_offset(), torch.SymInt):
+                return False
+            offsets.append(traced.storage_offset().node.expr * traced.itemsize)
+        return all(self.sizes.guard(sympy.Eq(sympy.Mod(offset, _VECTOR_BYTES), 0)) for offset in offsets)
 
     def _gains_from_copy(self, tensor: Tensor) -> bool:
         if tensor.sizes[-1] != 1 and tensor.strides[-1] != 1:

@@ -29,6 +29,8 @@ class GraphSizes:
         self._sizevars = V.graph.sizevars
         # A package checks no guards, and a backward that is compiled lazily comes too late to add any.
         self._may_guard = not (V.aot_compilation or self._sizevars.shape_env.frozen)
+        # Inductor draws no conclusions from most guards, such as one on a remainder.
+        self._guarded: set[Claim] = set()
 
     def simplify(self, size: Size) -> Size:
         simple = self._sizevars.simplify(sympy.sympify(size))
@@ -38,12 +40,14 @@ class GraphSizes:
         return int(self._sizevars.optimization_hint(sympy.sympify(size)))
 
     def known(self, claim: Claim) -> bool:
-        return self._sizevars.statically_known_true(claim)
+        return claim in self._guarded or self._sizevars.statically_known_true(claim)
 
     def guard(self, claim: Claim) -> bool:
         if self.known(claim):
             return True
-        return self._may_guard and self._holds_for_example(claim) is True and self._sizevars.guard_or_false(claim)
+        if self._may_guard and self._holds_for_example(claim) is True and self._sizevars.guard_or_false(claim):
+            self._guarded.add(claim)
+        return claim in self._guarded
 
     def require(self, claim: Claim, message: str, *shown: Size) -> None:
         """Raises, now or when the graph runs, unless the claim holds. `shown` fills the message's braces."""

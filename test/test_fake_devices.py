@@ -69,3 +69,22 @@ def check_cpp_wrappers():
 
 def test_each_vendor_gets_its_own_kernel_and_config(run_python):
     run_python("import test_fake_devices as tests; tests.check_python_wrappers(); tests.check_cpp_wrappers()")
+
+
+def check_views_of_a_cache():
+    from fake_devices import CARDS, installed, wrapper_of
+
+    def wrapper(offset):
+        query, cache = empty(4, 8, 1, 96), empty(3, 4, 8, 9000, 96)
+        with cache.fake_mode:
+            key = cache.as_strided((4, 8, 8193, 96), cache.stride()[1:], offset)
+        return wrapper_of(lambda: torch.compile(flex_attention, backend="flexind", dynamic=True)(query, key, key))
+
+    with installed(CARDS["h100"]) as empty, flexind.config.patch(strict=True):
+        aligned, unaligned = wrapper(4 * 8 * 9000 * 96), wrapper(4)
+    assert launched(aligned) == launched(unaligned) == ["decode_stream", "decode_merge"]
+    assert "triton_poi_fused" not in aligned and "triton_poi_fused" in unaligned
+
+
+def test_a_dynamic_view_of_a_cache_is_copied_only_if_it_is_unaligned(run_python):
+    run_python("import test_fake_devices as tests; tests.check_views_of_a_cache()")
