@@ -11,20 +11,16 @@ from torch import Tensor
 Q_BLOCK = 128
 
 
+def check(claims: Tensor, message: str) -> None:
+    torch._assert_async(claims.all(), f"flexind: varlen_attn's {message}")
+
+
 def packed_rows(offsets: Tensor, tokens: int) -> tuple[Tensor, Tensor]:
     """The sequence of each token and its position there, as one row. The position is -1 outside every sequence."""
     token = torch.arange(tokens, device=offsets.device, dtype=offsets.dtype)
     sequence = (torch.searchsorted(offsets.contiguous(), token, right=True) - 1).clamp(0, offsets.shape[0] - 2)
     position = torch.where((token >= offsets[0]) & (token < offsets[-1]), token - offsets[sequence], -1)
     return sequence[None], position[None]
-
-
-def padded_rows(offsets: Tensor, longest: int) -> tuple[Tensor, Tensor]:
-    """The same with a row for each sequence. The rest of its last block repeats its last query, so blocks stay full."""
-    lengths = offsets.diff()[..., None]
-    slot = torch.arange(longest, device=offsets.device, dtype=offsets.dtype)
-    position = torch.where(slot // Q_BLOCK * Q_BLOCK < lengths, torch.minimum(slot, lengths - 1), -1)
-    return torch.arange(lengths.shape[0], device=offsets.device)[..., None].expand_as(position), position
 
 
 def key_ranges(
@@ -52,16 +48,3 @@ def block_lists(start: Tensor, stop: Tensor, kv_block: int, width: int) -> tuple
     partial = first[..., None] + entry
     partial = torch.where(partial >= first_full[..., None], partial + full[..., None], partial)
     return (end - first - full).int(), partial.int(), full.int(), (first_full[..., None] + entry).int()
-
-
-def to_pages(indices: Tensor, table: Tensor) -> Tensor:
-    """A sequence's blocks as pages of the pool."""
-    sequence = torch.arange(table.shape[0], device=table.device).view(-1, 1, 1, 1)
-    return table[sequence, indices.clamp(max=table.shape[1] - 1)].int()
-
-
-def block_of_page(table: Tensor, kv_lengths: Tensor, page_size: int, pages: int) -> Tensor:
-    """The inverse of the table. Only a sequence's own pages are written, so the time does not grow with the pool."""
-    block = torch.arange(table.shape[1], device=table.device, dtype=torch.int32).expand(table.shape)
-    page = torch.where(block * page_size < kv_lengths[..., None], table, pages)
-    return block.new_empty((table.shape[0], pages + 1)).scatter_(1, page.long(), block)

@@ -105,6 +105,10 @@ def inline(function: Callable[..., Any], *arguments: ir.IRNode | Size | None) ->
     with V.fake_mode:
         traced = make_fx(lambda *examples: function(*examples), select_decomp_table())(*map(example, arguments))
     traced.graph.eliminate_dead_code()
+    for check in traced.graph.find_nodes(op="call_function", target=torch.ops.aten._assert_async.msg):
+        # Inductor's own may throw in a parallel loop, which ends the process. But torch 2.11's packages ignore ATen's.
+        if check.all_input_nodes[0].meta["val"].is_cpu and not V.aot_compilation:
+            check.meta["should_fallback"] = True
     return lowering.process_subgraph_nodes(traced, list(arguments))
 
 

@@ -1,7 +1,7 @@
 """The lowerings of varlen_attn: flex attention in which each query sees one range of keys.
 
-Packed sequences become one long sequence under a block mask. When decoding from a cache, each sequence is a batch entry
-of its own instead, padded to `max_q` queries, and all share the keys.
+Packed sequences become one long sequence under a block mask. For decoding, pages and batch invariance, each batch
+entry has queries of one sequence instead, and all share the keys.
 """
 
 from __future__ import annotations
@@ -9,6 +9,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,21 +18,24 @@ import torch
 from torch import Tensor
 from torch._inductor import ir, lowering
 from torch._inductor.virtualized import V
+from torch.utils._sympy.functions import FloorDiv
 
 from flexind import fallbacks
-from flexind.lowerings import attention, choice, key_ranges
+from flexind.lowerings import attention, choice, key_ranges, padding, pages
 from flexind.lowerings.attention import Inputs, Saved
 from flexind.lowerings.block_lists import sparsity_of
 from flexind.lowerings.nodes import named_arguments, traced
-from flexind.lowerings.operands import Operands, inline, inline_for_all_sizes, once
+from flexind.lowerings.operands import Operands, inline_for_all_sizes, once
 from flexind.lowerings.options import Options
+from flexind.lowerings.padding import Rows
 from flexind.templates.mods.build import argument, load
 from flexind.templates.mods.program import Mod
 from flexind.templates.mods.ranges import Domain, simplify
 from flexind.templates.problem import FEW_QUERIES, LOG2_E, Problem, Unsupported
-from flexind.templates.tensor import Size
+from flexind.templates.tensor import Size, ceil_div
 
-_KV_BLOCK = 128
+_INVARIANT_QUERIES = 1, 8
+"""Kernels and tiles follow the longest sequence. For batch invariance, those up to these lengths go apart."""
 _TOKENS_FIRST = (0, 2, 1, 3)
 _LAYOUT_ARGUMENTS = ("cu_seq_q", "cu_seq_k", "seqused_k", "block_table")
 
@@ -59,27 +63,77 @@ class _Call:
         return cls(*values)
 
 
+@dataclass(frozen=True)
+class _Placing:
+    """Where a problem has its queries and keys."""
+
+    rows: Rows | None = None
+    """None if the queries stay packed."""
+    block: int = key_ranges.Q_BLOCK
+    """Of keys."""
+    pitch: int = 1
+    """The blocks from one page to the next."""
+    aligned: bool = False
+    """Each sequence's keys were moved to the start of a block."""
+
+
 def forward(options: Options, arguments: dict[str, Any]) -> tuple:
     call = _Call.of(arguments)
     operands = _start(call, options, lse_rank=V.graph.current_node.meta["val"][1].dim())
-    decodes = call.seqused_k is not None and operands.sizes.hint(call.max_q) <= FEW_QUERIES
-    padded = decodes or call.block_table is not None or call.num_splits == 1
-    inputs = Inputs(*map(_heads_first, (call.query, call.key, call.value)))
+    options = dataclasses.replace(options, batch_invariant=options.batch_invariant or call.num_splits == 1)
+    cache, placing = [call.key, call.value], _Placing()
+    if call.block_table is not None:
+        page_size = int(operands.sizes.static(call.key.get_size()[1], "the page size"))
+        cache, pitch = pages.flatten(operands.sizes, cache)
+        placing = _Placing(block=page_size, pitch=pitch)
+    inputs = Inputs(*map(_heads_first, (call.query, *cache)))
     if attention.is_empty(operands, inputs):
         out, lse_log2, _ = attention.empty_forward(operands, inputs)
     else:
         extents = [inputs.query.get_size()[2], inputs.key.get_size()[2], call.cu_seq_q.get_size()[0] - 1]
         fallbacks.check_package_inputs(operands.torch_device, not_zero=extents)
-        if padded:
-            inputs = dataclasses.replace(inputs, query=inline(_pad, call.query, call.cu_seq_q, call.max_q))
-        problem = _describe(operands, call, inputs, padded=padded, backward=False)
-        out, lse_log2 = attention.lower_forward(operands, problem, options, _TOKENS_FIRST)
-        if padded:
-            out, lse_log2 = inline(_pack, out, lse_log2, call.cu_seq_q, call.query.get_size()[0])
+        decodes = call.seqused_k is not None and operands.sizes.hint(call.max_q) <= FEW_QUERIES
+        if decodes or call.block_table is not None or options.batch_invariant:
+            out, lse_log2 = _attend_padded(operands, call, inputs, placing, options)
+        else:
+            problem = _describe(operands, call, inputs, placing, backward=False)
+            out, lse_log2 = attention.lower_forward(operands, problem, options, _TOKENS_FIRST)
     lse = lowering.mul(lowering.squeeze(lse_log2, 0), math.log(2))
     # The state of a dropout that varlen_attn does not have.
     unused = lowering.empty_strided([2], None, dtype=torch.uint64, device=operands.torch_device)
     return _tokens_first(out), lse, unused
+
+
+def _attend_padded(operands: Operands, call: _Call, inputs: Inputs, placing: _Placing, options: Options) -> tuple:
+    """The output and the log-sum-exp, packed again."""
+    if options.batch_invariant and call.block_table is None:
+        cache = (inline_for_all_sizes(padding.align, node, call.cu_seq_k) for node in (call.key, call.value))
+        inputs, placing = Inputs(inputs.query, *map(_heads_first, cache)), dataclasses.replace(placing, aligned=True)
+    offsets = named_arguments(V.graph.current_node)["cu_seq_q"]
+    once(("max_q", offsets, call.max_q), lambda: inline_for_all_sizes(padding.check_lengths, call.cu_seq_q, call.max_q))
+    results: tuple = ()
+    tokens, sequences = call.query.get_size()[0], call.cu_seq_q.get_size()[0] - 1
+    for rows, width in _rows(operands, call.max_q, options):
+        count = FloorDiv(tokens + (width - 1) * sequences, width) if rows.chunked else sequences
+        operands, placing = Operands(operands.torch_device), dataclasses.replace(placing, rows=rows)
+        query = inline_for_all_sizes(rows.pad, call.query, call.cu_seq_q, count, width)
+        problem = _describe(operands, call, dataclasses.replace(inputs, query=query), placing, backward=False)
+        padded = attention.lower_forward(operands, problem, options, _TOKENS_FIRST)
+        results = inline_for_all_sizes(rows.pack, *padded, call.cu_seq_q, tokens, *results)
+    return results
+
+
+def _rows(operands: Operands, max_q: Size, options: Options) -> Iterator[tuple[Rows, Size]]:
+    """Those of each problem, and their width."""
+    shortest = 1
+    if options.batch_invariant:
+        for width in _INVARIANT_QUERIES:
+            yield Rows(shortest, chunked=False), width
+            if operands.sizes.guard(sympy.Le(max_q, width)):
+                return
+            shortest = width + 1
+    chunked = options.batch_invariant or operands.sizes.hint(max_q) > FEW_QUERIES
+    yield Rows(shortest, chunked), key_ranges.Q_BLOCK if chunked else max_q
 
 
 def backward(options: Options, arguments: dict[str, Any]) -> tuple:
@@ -96,7 +150,7 @@ def backward(options: Options, arguments: dict[str, Any]) -> tuple:
             _heads_first(arguments["grad_out"]),
             None if grad_lse is None else lowering.unsqueeze(lowering.mul(grad_lse, math.log(2)), 0),
         )
-        problem = _describe(operands, call, inputs, padded=False, backward=True)
+        problem = _describe(operands, call, inputs, _Placing(), backward=True)
         grads = attention.lower_backward(operands, problem, options, saved, None, [_TOKENS_FIRST] * 3)
     return tuple(map(_tokens_first, grads))
 
@@ -132,71 +186,64 @@ def _check_layout(operands: Operands, call: _Call) -> None:
 
 
 def _heads_first(node: ir.TensorBox) -> ir.TensorBox:
-    """(tokens, heads, dim) or (pages, page size, heads, dim), as (1, heads, tokens, dim)."""
-    *tokens, heads, dim = node.get_size()
-    return lowering.permute(lowering.view(node, [1, sympy.prod(tokens), heads, dim]), _TOKENS_FIRST)
+    """(tokens, heads, dim) as (1, heads, tokens, dim)."""
+    return lowering.permute(lowering.unsqueeze(node, 0), _TOKENS_FIRST)
 
 
 def _tokens_first(node: ir.TensorBox) -> ir.TensorBox:
     return lowering.squeeze(lowering.permute(node, _TOKENS_FIRST), 0)
 
 
-def _pad(query: Tensor, offsets: Tensor, longest: int) -> Tensor:
-    token = offsets[:-1, None] + torch.arange(longest, device=query.device)
-    return query[token.clamp(max=query.shape[0] - 1)].transpose(1, 2)
-
-
-def _pack(out: Tensor, lse: Tensor, offsets: Tensor, tokens: int) -> tuple[Tensor, Tensor]:
-    sequence, position = key_ranges.packed_rows(offsets, tokens)
-    out, lse = (padded[sequence, :, position.clamp(min=0)].transpose(1, 2) for padded in (out, lse))
-    inside = position[:, None] >= 0
-    return torch.where(inside[..., None], out, 0), torch.where(inside, lse, -math.inf)
-
-
-def _describe(operands: Operands, call: _Call, inputs: Inputs, *, padded: bool, backward: bool) -> Problem:
-    problem = attention.describe(operands, inputs, call.scale)
-    paged = call.block_table is not None
-    block = int(operands.sizes.static(call.key.get_size()[1], "the page size")) if paged else _KV_BLOCK
+def _describe(operands: Operands, call: _Call, inputs: Inputs, placing: _Placing, *, backward: bool) -> Problem:
+    problem, block = attention.describe(operands, inputs, call.scale), placing.block
     left, right = (None if operands.sizes.guard(sympy.Lt(side, 0)) else side for side in call.window_size or (-1, -1))
-    sizes = (problem.q_len, problem.kv_len, left, 0 if call.is_causal else right)
+    blocks = ceil_div(problem.kv_len, block) if call.block_table is None else call.key.get_size()[0]
+    sizes = (problem.batch, problem.q_len, blocks, left, 0 if call.is_causal else right)
     nodes = named_arguments(V.graph.current_node)
-    layout = functools.partial(_layout, padded, block)
-    start, stop, blocks, *lists = once(
-        ("varlen", padded, block, *sizes, *map(nodes.get, _LAYOUT_ARGUMENTS)),
+    layout = functools.partial(_layout, placing)
+    start, stop, inverse, *lists = once(
+        ("varlen", placing, *sizes, *map(nodes.get, _LAYOUT_ARGUMENTS)),
         lambda: inline_for_all_sizes(layout, *(getattr(call, name) for name in _LAYOUT_ARGUMENTS), *sizes),
     )
     row, key = (argument("b"), argument("q")), argument("kv")
-    if paged:
-        key = load(operands.bind("block_of_page", blocks), (row[0], key // block)) * block + key % block
+    if inverse is not None:
+        page = key // (block * placing.pitch)
+        key = load(operands.bind("block_of_page", inverse), (row[0], page)) * block + key % block
     keep = (load(operands.bind("key_start", start), row) <= key) & (key < load(operands.bind("key_stop", stop), row))
     return dataclasses.replace(
         problem,
         mask_mod=simplify(Mod(keep.node), Domain.of(problem)),
         sparsity=sparsity_of(operands, problem, (key_ranges.Q_BLOCK, block), lists, None, backward=backward),
-        batch_invariant=call.num_splits == 1,
     )
 
 
 def _layout(
-    padded: bool,
-    block: int,
+    placing: _Placing,
     q_offsets: Tensor,
     kv_offsets: Any,
     kv_lengths: Tensor | None,
     table: Tensor | None,
+    batch: int,
     q_len: int,
-    kv_len: int,
+    blocks: int,
     *window: int | None,
 ) -> tuple[Tensor | None, ...]:
     """Each query's range of keys, the table's inverse, and the four block lists. Pages need no `kv_offsets`."""
-    sequence, position = (key_ranges.padded_rows if padded else key_ranges.packed_rows)(q_offsets, q_len)
+    if placing.rows is None:
+        sequence, position = key_ranges.packed_rows(q_offsets, q_len)
+    else:
+        sequence, position = placing.rows.positions(q_offsets, batch, q_len)
     if kv_lengths is None:
         kv_lengths = kv_offsets.diff()
     start, stop = key_ranges.key_ranges(sequence, position, q_offsets.diff(), kv_lengths, *window)
     if table is None:
-        start, stop = start + kv_offsets[sequence], stop + kv_offsets[sequence]
-        return start, stop, None, *key_ranges.block_lists(start, stop, block, (kv_len + block - 1) // block)
-    partial, partial_blocks, full, full_blocks = key_ranges.block_lists(start, stop, block, table.shape[1])
-    partial_pages, full_pages = (key_ranges.to_pages(blocks, table) for blocks in (partial_blocks, full_blocks))
-    inverse = key_ranges.block_of_page(table, kv_lengths, block, kv_len // block)
+        first = (padding.block_offsets(kv_offsets) * placing.block if placing.aligned else kv_offsets)[sequence]
+        start, stop = start + first, stop + first
+        return start, stop, None, *key_ranges.block_lists(start, stop, placing.block, blocks)
+    table = table[sequence.view(batch)]
+    inverse = pages.block_of_page(table, start, stop, placing.block, blocks)
+    partial, partial_blocks, full, full_blocks = key_ranges.block_lists(start, stop, placing.block, table.shape[1])
+    partial_pages, full_pages = (
+        pages.to_pages(each, table, blocks) * placing.pitch for each in (partial_blocks, full_blocks)
+    )
     return start, stop, inverse, partial, partial_pages, full, full_pages

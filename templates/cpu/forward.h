@@ -88,7 +88,7 @@ void forward(const Call& call, Status& status) {
   // Several tasks to a thread even out their unequal costs.
   const int64_t wanted = threads > 1 ? 4 * threads : 1;
   const Tiling tiling(call, wanted, Worker::kFewestRows);
-  const int64_t most_splits = Call::kMaySplitKeys ? ceil_div<int64_t>(tiling.chunks(), 2) : 1;
+  const int64_t most_splits = Call::kBatchInvariant ? 1 : ceil_div<int64_t>(tiling.chunks(), 2);
   const int64_t together = std::clamp<int64_t>(tiling.count() * most_splits / wanted, 1, Worker::most_tiles(call));
   const int64_t groups = ceil_div(tiling.count(), together), splits = std::min(ceil_div(wanted, groups), most_splits);
   const int64_t busy = std::min<int64_t>(threads, groups * splits);

@@ -64,6 +64,7 @@ class _Call(Struct):
         self.parameters = Parameters()
         self.lines.append(f"using Real = {'double' if problem.query.dtype == torch.float64 else 'float'};")
         self.constant("kBf16Products", _uses_bf16_products(problem))
+        self.constant("kBatchInvariant", problem.batch_invariant)
         self.shape(problem, config)
         self.heads("query", problem.query)
         self.heads("key", problem.key)
@@ -131,7 +132,6 @@ def forward(call: Forward) -> Recipe:
     struct.heads("out", call.out, writes=True)
     struct.per_row("lse_log2", call.lse_log2, writes=True)
     struct.per_row("max_log2", call.max_log2, writes=True)
-    struct.constant("kMaySplitKeys", not problem.batch_invariant)
     if config.decode_rows is None:
         launch = cpp_launch("forward", "strips", "forward<StripWorker, Call>", struct, struct.parameters)
     else:

@@ -104,8 +104,8 @@ void cut_into_chunks(int64_t begin, int64_t end, bool partial, const Visit& visi
   }
 }
 
-// Neighbouring blocks that follow each other in the list are joined.
-template <class List, class Visit>
+// Neighbouring blocks that follow each other in the list are joined, unless the bits must not depend on their places.
+template <bool kJoins, class List, class Visit>
 void walk_list(
     const List& list, const Shape& shape, const Tile& tile, bool partial, Status& status, const Visit& visit) {
   const int64_t count = list.counts.at(tile.b, tile.heads[0], tile.line);
@@ -123,7 +123,7 @@ void walk_list(
       return;
     }
     int64_t end = first + 1;
-    while (entry < count && end < blocks && block(entry) == end) ++entry, ++end;
+    while (kJoins && entry < count && end < blocks && block(entry) == end) ++entry, ++end;
     cut_into_chunks(first * shape.kv_block, std::min(end * shape.kv_block, shape.kv_len), partial, visit);
   }
 }
@@ -146,8 +146,8 @@ Coverage proven_coverage(const Call& call, const Tile& tile, const Chunk& chunk)
 template <class Call, class Visit>
 void for_each_chunk(const Call& call, const Tile& tile, Status& status, const Visit& visit) {
   if constexpr (Call::kHasLists) {
-    if (call.full.counts.data) walk_list(call.full, call.shape, tile, false, status, visit);
-    walk_list(call.partial, call.shape, tile, true, status, visit);
+    if (call.full.counts.data) walk_list<!Call::kBatchInvariant>(call.full, call.shape, tile, false, status, visit);
+    walk_list<!Call::kBatchInvariant>(call.partial, call.shape, tile, true, status, visit);
   } else if constexpr (decltype(Call::mask_mod)::kPresent) {
     cut_into_chunks(0, call.shape.kv_len, true, [&](const Chunk& chunk) {
       const Coverage coverage = proven_coverage(call, tile, chunk);

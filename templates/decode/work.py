@@ -50,7 +50,10 @@ def pools(problem: Problem) -> bool:
 def can_pool(problem: Problem, config: DecodeConfig) -> bool:
     """The steps of all lines are counted in 32 bits."""
     tiles = problem.batch * ceil_div(problem.heads, config.heads) * ceil_div(problem.q_len, config.queries)
-    return problem.sizes.hint(tiles * problem.kv_len) < _MOST_POOLED_KEYS and not problem.batch_invariant
+    # A block table is far narrower than its pool.
+    listed = sum(blocks.indices.sizes[3] for blocks in problem.block_lists(by_query=True)) * (problem.blocks[1] or 0)
+    keys = min(map(problem.sizes.hint, (problem.kv_len, listed or problem.kv_len)))
+    return problem.sizes.hint(tiles) * keys < _MOST_POOLED_KEYS and not problem.batch_invariant
 
 
 def _are_short(problem: Problem, jobs: Size) -> bool:
