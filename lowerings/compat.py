@@ -13,6 +13,7 @@ import torch._dynamo.config
 import torch._functorch.config
 import torch.nn.attention.flex_attention
 import torch.nn.attention.varlen
+from torch._inductor.virtualized import V
 
 aten = torch.ops.aten
 
@@ -21,6 +22,11 @@ def lowering_function(function: Callable[..., Any], operator: Any) -> Callable[.
     """Marks a node's target as its own lowering. After 2.11, torch runs `operator` to refresh the node's fake value."""
     vars(function).update(_inductor_lowering_function=True, _inductor_lowering_output_metadata_fn=operator)
     return function
+
+
+def reports_failed_fallbacks() -> bool:
+    """A package of torch 2.11 logs the error of an ATen operator that has no C shim, and goes on."""
+    return not V.aot_compilation or torch.__version__ >= "2.16"
 
 
 def hide_tensor_divisors(graph: torch.fx.Graph) -> None:

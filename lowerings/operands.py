@@ -15,6 +15,7 @@ from torch._inductor.virtualized import V
 from torch.fx.experimental import _config as tracing_config
 from torch.fx.experimental.proxy_tensor import make_fx
 
+from flexind.lowerings import compat
 from flexind.lowerings.device import describe_device
 from flexind.lowerings.sizes import GraphSizes, typical
 from flexind.templates.device import Vendor
@@ -106,8 +107,8 @@ def inline(function: Callable[..., Any], *arguments: ir.IRNode | Size | None) ->
         traced = make_fx(lambda *examples: function(*examples), select_decomp_table())(*map(example, arguments))
     traced.graph.eliminate_dead_code()
     for check in traced.graph.find_nodes(op="call_function", target=torch.ops.aten._assert_async.msg):
-        # Inductor's own may throw in a parallel loop, which ends the process. But torch 2.11's packages ignore ATen's.
-        if check.all_input_nodes[0].meta["val"].is_cpu and not V.aot_compilation:
+        # Inductor's own may throw in a parallel loop, which ends the process.
+        if check.all_input_nodes[0].meta["val"].is_cpu and compat.reports_failed_fallbacks():
             check.meta["should_fallback"] = True
     return lowering.process_subgraph_nodes(traced, list(arguments))
 

@@ -95,6 +95,9 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "slow: an exhaustive sweep, run with --slow")
     config.addinivalue_line("markers", "slow_interpreted: slow in Triton's interpreter only")
     config.addinivalue_line("markers", "drawn: runs for each `seed` below --draws")
+    config.addinivalue_line(
+        "markers", "any_torch: depends little on torch's version, so CI runs it on the newest alone"
+    )
     config.addinivalue_line("markers", "gpu: needs a GPU")
 
 

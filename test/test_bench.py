@@ -23,6 +23,8 @@ from flexind.bench.patterns import Shape
 from flexind.bench.workers import Schedule, measure_rows
 from flexind.bench.workloads import parse_workload, standard_workloads
 
+pytestmark = pytest.mark.any_torch
+
 CPU = torch.device("cpu")
 
 

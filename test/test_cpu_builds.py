@@ -5,6 +5,8 @@ import sys
 import pytest
 import torch
 
+pytestmark = pytest.mark.any_torch
+
 TRAIN = """
 import torch
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention

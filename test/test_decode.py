@@ -13,6 +13,8 @@ from flexind.templates import decode
 from flexind.templates.decode import work
 from flexind.templates.problem import Unsupported
 
+pytestmark = pytest.mark.any_torch
+
 # Few multiprocessors, so that short sequences are split as long ones are on a real device.
 DEVICE = dataclasses.replace(describe_device(torch.device(TRITON.device, 0)), multiprocessors=8)
 

@@ -17,6 +17,7 @@ def run_example(monkeypatch):
     return run
 
 
+@pytest.mark.any_torch
 def test_the_loss_falls_and_follows_the_reference(run_example, capsys):
     example = run_example("train_documents.py", "--steps", "30")
     _, *lines = capsys.readouterr().out.splitlines()

@@ -10,6 +10,8 @@ from torch.nn.attention.flex_attention import BlockMask
 from flexind.bench import oracle
 from flexind.bench.oracle import Sample, evaluate
 
+pytestmark = pytest.mark.any_torch
+
 
 def inputs(dtype=torch.float64, kv_batch=3, q_len=21, kv_len=17):
     torch.manual_seed(0)

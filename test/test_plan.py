@@ -12,6 +12,8 @@ from flexind.templates.plan import Tiling, patches, plan
 from flexind.templates.plan.estimate import Line, has_undecided_edge, short_span
 from flexind.templates.plan.order import order_of
 
+pytestmark = pytest.mark.any_torch
+
 Q_LEN, KV_LEN = 300, 333
 
 

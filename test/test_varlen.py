@@ -120,6 +120,7 @@ def test_bad_tables_and_lengths_are_named():
             compiled(*inputs)
 
 
+@pytest.mark.any_torch
 @pytest.mark.slow_interpreted
 @pytest.mark.parametrize("own", [1, *(pytest.param(own, marks=pytest.mark.slow) for own in (5, 150))])
 def test_a_sequence_is_the_same_in_any_batch(target, own):
