@@ -71,7 +71,7 @@ class Operands:
         storage, layout = ir.as_storage_and_layout(node)
         offsets = [layout.offset * node.get_dtype().itemsize]
         if storage.get_name() in V.graph.unaligned_buffers:
-            sources = V.graph.module.graph.find_nodes(op="placeholder", target=storage.get_name())
+            sources = V.graph.graph.find_nodes(op="placeholder", target=storage.get_name())
             traced = sources[0].meta["val"] if sources else None
             # Dynamo guards no static offset.
             if traced is None or not isinstance(traced.storage_offset(), torch.SymInt):
