@@ -14,6 +14,7 @@ from torch.nn.attention.flex_attention import flex_attention
 
 from flexind.distributed.balance import deal_block_mask
 from flexind.distributed.masks import Mask, Mod
+from flexind.distributed.shards import quotients
 
 pytestmark = pytest.mark.skipif(not torch.distributed.is_available(), reason="needs torch.distributed")
 
@@ -76,6 +77,14 @@ def test_a_model_under_distributed_data_parallel(monkeypatch):
     finally:
         torch.distributed.destroy_process_group()
     torch.testing.assert_close(*([weight.grad for weight in each.weights] for each in (model, reference)))
+
+
+def test_compiled_quotients_reach_the_last_index():
+    def gathered(table):
+        return table[quotients(torch.arange(38), 16)]
+
+    table = torch.tensor([5, 6, 7])
+    assert CPU.compile(gathered)(table).tolist() == [5] * 16 + [6] * 16 + [7] * 6
 
 
 def document_mask(first_key):

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
 
 from flexind.distributed.masks import Mask
+from flexind.distributed.shards import quotients
 
 _FEWEST_RUNS = 32
 _FEWEST_UNPAIRED_RUNS_A_RANK = 4
@@ -68,7 +69,7 @@ def choose_run_rows(q_len: int, q_block: int, ranks: int) -> int:
 
 def deal_block_mask(mask: Mask, ranks: int) -> Deal:
     run_rows = choose_run_rows(mask.q_len, mask.q_block, ranks)
-    lines = torch.arange(_ceil_div(mask.q_len, run_rows), device=mask.device) // (mask.q_block // run_rows)
+    lines = quotients(torch.arange(_ceil_div(mask.q_len, run_rows), device=mask.device), mask.q_block // run_rows)
     counts, indices = (tensor[:, :, lines] for tensor in mask.by_query[0])
     costs = counts * _kept_samples(mask, counts, indices, run_rows)
     for full_counts, _ in mask.by_query[1:]:

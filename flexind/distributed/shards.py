@@ -17,6 +17,11 @@ from flexind.lowerings import compat
 BATCH, HEADS, SEQUENCE = range(3)
 
 
+def quotients(indices: Tensor, divisor: int) -> Tensor:
+    """Given `arange(n) // divisor`, Inductor's C++ would split the loop by the divisor and drop its remainder."""
+    return (2 * indices + 1) // (2 * divisor)
+
+
 @dataclass(frozen=True)
 class Span:
     start: int
@@ -93,7 +98,7 @@ class Shards:
         local_group = math.gcd(group, heads.start, heads.size)
         if first >= last or local_group == group:
             return whole[:, first : last + 1 if heads.size else first]
-        return whole.index_select(1, heads.indices(whole.device)[::local_group] // group)
+        return whole.index_select(1, quotients(heads.indices(whole.device)[::local_group], group))
 
     def local_capture(self, capture: Any) -> Any:
         """Mods use global indices, so each rank needs the whole of a tensor that they read."""
