@@ -227,6 +227,17 @@ def test_a_step_whose_lengths_change(through):
 
 
 @on_hopper
+def test_dynamic_views_into_one_buffer_for_all_layers():
+    """The last view is unaligned, and compiles anew."""
+    compiled, query = STREAM.compile(flex_attention, dynamic=True), STREAM.randn(4, 8, 1, 96)
+    cache = STREAM.randn(4, 4, 8, 9000, 96)
+    unaligned = cache.flatten()[4 : 4 + cache[:2].numel()].view_as(cache[:2])
+    for layers, length in [(cache[1:3], 8193), (cache[2:], 77), (unaligned, 8193)]:
+        key, value = layers[:, :, :, :length]
+        check_attention(compiled(query, key, value), query, key, value)
+
+
+@on_hopper
 @pytest.mark.parametrize("fault", ["block", "mask", "score"])
 def test_bad_input_is_a_device_assertion(run_python, fault):
     printed = run_python(BAD_INPUT, fault)
