@@ -34,6 +34,13 @@ def key_ranges(
     return start, torch.maximum(start, stop)
 
 
+def seen(q_lengths: Tensor, kv_lengths: Tensor, *window: int | None) -> tuple[Tensor, Tensor]:
+    """Where the keys start and stop that any query of a sequence sees."""
+    sequence, last = torch.arange(q_lengths.shape[0], device=q_lengths.device), q_lengths - 1
+    start, _ = key_ranges(sequence, last.clamp(max=0), q_lengths, kv_lengths, *window)
+    return start, key_ranges(sequence, last, q_lengths, kv_lengths, *window)[1]
+
+
 def block_lists(start: Tensor, stop: Tensor, kv_block: int, width: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Counts and indices of the partial blocks, then of the full ones, for (batch, queries) ranges."""
     queries = start.shape[1]

@@ -27,7 +27,7 @@ class Rows:
         """
         sequence, slot = (torch.arange(size, device=offsets.device, dtype=offsets.dtype) for size in (count, width))
         if self.chunked:
-            sequence, block = (each.view(count) for each in packed_rows(block_offsets(offsets), count))
+            sequence, block = (each.view(count) for each in packed_rows(block_offsets(offsets.diff()), count))
             slot = block[..., None] * Q_BLOCK + slot
         lengths = offsets.diff()[sequence][..., None]
         # Given `slot // Q_BLOCK`, Inductor's C++ would split the loop and drop its remainder.
@@ -45,7 +45,7 @@ class Rows:
         row, slot = packed_rows(offsets, tokens)
         taken = ((slot >= 0) & self._takes(offsets.diff()[row], width)).unsqueeze(1)
         if self.chunked:
-            row, slot = block_offsets(offsets)[row] + slot // Q_BLOCK, slot % Q_BLOCK
+            row, slot = block_offsets(offsets.diff())[row] + slot // Q_BLOCK, slot % Q_BLOCK
         row, slot = row.clamp(0, count - 1), slot.clamp(0, width - 1)
         out, lse = (padded.transpose(1, 2)[row, slot].transpose(1, 2) for padded in (out, lse))
         other_out, other_lse = earlier or (0.0, -math.inf)
@@ -56,7 +56,7 @@ class Rows:
 
 
 def check_lengths(offsets: Tensor, longest: int) -> tuple[()]:
-    check(offsets.diff() <= longest, "max_q is less than the queries of a sequence")
+    check(offsets.diff().long() <= longest, "max_q is less than the queries of a sequence")
     return ()
 
 
@@ -64,13 +64,17 @@ def _blocks(lengths: Tensor) -> Tensor:
     return (lengths + Q_BLOCK - 1) // Q_BLOCK
 
 
-def block_offsets(offsets: Tensor) -> Tensor:
+def block_offsets(lengths: Tensor) -> Tensor:
     """The first block of each sequence, if none shares a block."""
-    return torch.nn.functional.pad(_blocks(offsets.diff()).cumsum(0, dtype=offsets.dtype), (1, 0))
+    return torch.nn.functional.pad(_blocks(lengths).cumsum(0, dtype=lengths.dtype), (1, 0))
 
 
-def align(cache: Tensor, offsets: Tensor) -> Tensor:
-    """A copy of (tokens, heads, dim) in those blocks. Each sequence's last one ends in copies of its last token."""
-    tokens = cache.shape[0]
-    sequence, position = packed_rows(block_offsets(offsets) * Q_BLOCK, tokens + Q_BLOCK * (offsets.shape[0] - 1))
-    return cache[torch.minimum(offsets[sequence] + position, offsets[sequence + 1] - 1).clamp(0, tokens - 1)[0]]
+def align(key: Tensor, value: Tensor, offsets: Tensor, used: Tensor | None, longest: int) -> tuple[Tensor, Tensor]:
+    """Copies of (tokens, heads, dim) in those blocks. Each sequence's last one ends in copies of its last token."""
+    lengths = offsets.diff() if used is None else used
+    starts, room = block_offsets(lengths) * Q_BLOCK, key.shape[0] + Q_BLOCK * lengths.shape[0]
+    check(lengths.long() <= longest, "max_k is less than the keys of a sequence")
+    check(starts <= room, "sequences have more keys together than the cache, which batch invariance does not allow")
+    sequence, position = packed_rows(starts, room)
+    token = (offsets[sequence] + torch.minimum(position, lengths[sequence] - 1)).clamp(0, key.shape[0] - 1)[0]
+    return key[token], value[token]

@@ -21,9 +21,6 @@ def flatten(sizes: GraphSizes, pools: Sequence[ir.TensorBox]) -> tuple[list[ir.T
     Pages that lie apart, as in one half of a cache for keys and values, stay where they are. No list names the gaps.
     """
     pages, page_size = pools[0].get_size()[:2]
-    for axis, what in enumerate(("pages", "tokens in a page")):
-        extents = [pool.get_size()[axis] for pool in pools]
-        sizes.require(sympy.Eq(*extents), f"varlen_attn's key has {{}} {what}, but its value has {{}}", *extents)
     views = [ir.as_storage_and_layout(ir.ExternKernel.realize_input(pool), freeze=True) for pool in pools]
     by_page, by_token = map(sizes.hint, views[0][1].stride[:2])
     pitch = by_page // max(sizes.hint(page_size) * by_token, 1)
@@ -39,24 +36,22 @@ def flatten(sizes: GraphSizes, pools: Sequence[ir.TensorBox]) -> tuple[list[ir.T
     return [flat(*view) for view in views], pitch
 
 
-def to_pages(indices: Tensor, table: Tensor, pages: int) -> Tensor:
-    """A sequence's blocks as pages of the pool."""
-    sequence = torch.arange(table.shape[0], device=table.device).view(-1, 1, 1, 1)
-    return table[sequence, indices.clamp(max=table.shape[1] - 1)].clamp(0, pages - 1).int()
+def to_pages(table: Tensor, sequence: Tensor, indices: Tensor, pages: int) -> Tensor:
+    """The blocks of each row's sequence as pages of the pool."""
+    return table[sequence[..., None, None], indices.clamp(max=table.shape[1] - 1)].clamp(0, pages - 1).int()
 
 
 def block_of_page(table: Tensor, start: Tensor, stop: Tensor, page_size: int, pages: int) -> Tensor:
-    """The inverse of the table, for the blocks that each row's ranges of keys reach. The rest may name any page.
+    """The inverse of the table, for the blocks that each sequence's range of keys reaches. The rest may name any page.
 
     Only those are written, so the time does not grow with the pool.
     """
     block = torch.arange(table.shape[1], device=table.device, dtype=torch.int32).expand(table.shape)
-    first = torch.where(stop > start, start, torch.iinfo(start.dtype).max).amin(1, keepdim=True)
-    end = torch.where(stop > start, stop, 0).amax(1, keepdim=True)
-    seen, inside = ((block + 1) * page_size > first) & (block * page_size < end), (table >= 0) & (table < pages)
+    seen = ((block + 1) * page_size > start[..., None]) & (block * page_size < stop[..., None])
+    inside = (table >= 0) & (table < pages)
     page = torch.where(seen & inside, table, pages).long()
     inverse = block.new_empty((table.shape[0], pages + 1)).scatter_(1, page, block)
-    check(end <= table.shape[1] * page_size, "seqused_k counts more keys than a row of block_table has pages for")
+    check(stop <= table.shape[1] * page_size, "seqused_k counts more keys than a row of block_table has pages for")
     check(~seen | inside, "block_table names a page outside the pool")
     check((page == pages) | (inverse.gather(1, page) == block), "block_table names a page twice for one sequence")
     return inverse

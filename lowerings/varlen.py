@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 from torch._inductor import ir, lowering
 from torch._inductor.virtualized import V
-from torch.utils._sympy.functions import FloorDiv
+from torch.utils._sympy.functions import FloorDiv, Max, Min
 
 from flexind import fallbacks
 from flexind.lowerings import attention, choice, key_ranges, padding, pages
@@ -35,7 +35,7 @@ from flexind.templates.problem import FEW_QUERIES, LOG2_E, Problem, Unsupported
 from flexind.templates.tensor import Size, ceil_div
 
 _INVARIANT_QUERIES = 1, 8
-"""Kernels and tiles follow the longest sequence. For batch invariance, those up to these lengths go apart."""
+"""Kernels and tiles follow the longest sequence. For invariance on a cache, those up to these lengths go apart."""
 _TOKENS_FIRST = (0, 2, 1, 3)
 _LAYOUT_ARGUMENTS = ("cu_seq_q", "cu_seq_k", "seqused_k", "block_table")
 
@@ -50,6 +50,7 @@ class _Call:
     cu_seq_q: ir.TensorBox
     cu_seq_k: ir.TensorBox | None
     max_q: Size
+    max_k: Size
     is_causal: bool
     scale: float | None
     window_size: list[Size] | None
@@ -107,13 +108,13 @@ def forward(options: Options, arguments: dict[str, Any]) -> tuple:
 def _attend_padded(operands: Operands, call: _Call, inputs: Inputs, placing: _Placing, options: Options) -> tuple:
     """The output and the log-sum-exp, packed again."""
     if options.batch_invariant and call.block_table is None:
-        cache = (inline_for_all_sizes(padding.align, node, call.cu_seq_k) for node in (call.key, call.value))
+        cache = inline_for_all_sizes(padding.align, call.key, call.value, call.cu_seq_k, call.seqused_k, call.max_k)
         inputs, placing = Inputs(inputs.query, *map(_heads_first, cache)), dataclasses.replace(placing, aligned=True)
     offsets = named_arguments(V.graph.current_node)["cu_seq_q"]
     once(("max_q", offsets, call.max_q), lambda: inline_for_all_sizes(padding.check_lengths, call.cu_seq_q, call.max_q))
     results: tuple = ()
     tokens, sequences = call.query.get_size()[0], call.cu_seq_q.get_size()[0] - 1
-    for rows, width in _rows(operands, call.max_q, options):
+    for rows, width in _rows(operands, call, options):
         count = FloorDiv(tokens + (width - 1) * sequences, width) if rows.chunked else sequences
         operands, placing = Operands(operands.torch_device), dataclasses.replace(placing, rows=rows)
         query = inline_for_all_sizes(rows.pad, call.query, call.cu_seq_q, count, width)
@@ -123,17 +124,17 @@ def _attend_padded(operands: Operands, call: _Call, inputs: Inputs, placing: _Pl
     return results
 
 
-def _rows(operands: Operands, max_q: Size, options: Options) -> Iterator[tuple[Rows, Size]]:
+def _rows(operands: Operands, call: _Call, options: Options) -> Iterator[tuple[Rows, Size]]:
     """Those of each problem, and their width."""
-    shortest = 1
-    if options.batch_invariant:
+    shortest, max_q = 1, call.max_q
+    if options.batch_invariant and call.seqused_k is not None:
         for width in _INVARIANT_QUERIES:
             yield Rows(shortest, chunked=False), width
             if operands.sizes.guard(sympy.Le(max_q, width)):
                 return
             shortest = width + 1
     chunked = options.batch_invariant or operands.sizes.hint(max_q) > FEW_QUERIES
-    yield Rows(shortest, chunked), key_ranges.Q_BLOCK if chunked else max_q
+    yield Rows(shortest, chunked), key_ranges.Q_BLOCK if chunked else Max(max_q, 1)
 
 
 def backward(options: Options, arguments: dict[str, Any]) -> tuple:
@@ -177,6 +178,10 @@ def _check_layout(operands: Operands, call: _Call) -> None:
     for name in _LAYOUT_ARGUMENTS:
         if (node := getattr(call, name)) is not None and node.get_dtype() not in (torch.int32, torch.int64):
             raise ValueError(f"varlen_attn's {name} must hold int32 or int64, not {node.get_dtype()}")
+    for axis, what in enumerate(("tokens",) if call.block_table is None else ("pages", "tokens in a page")):
+        extents = [node.get_size()[axis] for node in (call.key, call.value)]
+        message = f"varlen_attn's key has {{}} {what}, but its value has {{}}"
+        operands.sizes.require(sympy.Eq(*extents), message, *extents)
     sequences = call.cu_seq_q.get_size()[0] - 1
     for name, extra in (("cu_seq_k", 1), ("seqused_k", 0), ("block_table", 0)):
         if (node := getattr(call, name)) is not None:
@@ -197,18 +202,19 @@ def _tokens_first(node: ir.TensorBox) -> ir.TensorBox:
 def _describe(operands: Operands, call: _Call, inputs: Inputs, placing: _Placing, *, backward: bool) -> Problem:
     problem, block = attention.describe(operands, inputs, call.scale), placing.block
     left, right = (None if operands.sizes.guard(sympy.Lt(side, 0)) else side for side in call.window_size or (-1, -1))
-    blocks = ceil_div(problem.kv_len, block) if call.block_table is None else call.key.get_size()[0]
+    longest = Min(Max(call.max_k, 1), problem.kv_len) if placing.aligned else problem.kv_len
+    blocks = ceil_div(longest, block) if call.block_table is None else call.key.get_size()[0]
     sizes = (problem.batch, problem.q_len, blocks, left, 0 if call.is_causal else right)
     nodes = named_arguments(V.graph.current_node)
     layout = functools.partial(_layout, placing)
-    start, stop, inverse, *lists = once(
+    start, stop, sequence, inverse, *lists = once(
         ("varlen", placing, *sizes, *map(nodes.get, _LAYOUT_ARGUMENTS)),
         lambda: inline_for_all_sizes(layout, *(getattr(call, name) for name in _LAYOUT_ARGUMENTS), *sizes),
     )
     row, key = (argument("b"), argument("q")), argument("kv")
     if inverse is not None:
-        page = key // (block * placing.pitch)
-        key = load(operands.bind("block_of_page", inverse), (row[0], page)) * block + key % block
+        own = row[0] if sequence is None else load(operands.bind("sequence", sequence), row[:1])
+        key = load(operands.bind("block_of_page", inverse), (own, key // (block * placing.pitch))) * block + key % block
     keep = (load(operands.bind("key_start", start), row) <= key) & (key < load(operands.bind("key_stop", stop), row))
     return dataclasses.replace(
         problem,
@@ -228,7 +234,10 @@ def _layout(
     blocks: int,
     *window: int | None,
 ) -> tuple[Tensor | None, ...]:
-    """Each query's range of keys, the table's inverse, and the four block lists. Pages need no `kv_offsets`."""
+    """Each query's range of keys, each chunk's sequence, the table's inverse, and the four block lists.
+
+    `blocks` is the width of a list, or the pages of the pool. Those need no `kv_offsets`.
+    """
     if placing.rows is None:
         sequence, position = key_ranges.packed_rows(q_offsets, q_len)
     else:
@@ -237,13 +246,13 @@ def _layout(
         kv_lengths = kv_offsets.diff()
     start, stop = key_ranges.key_ranges(sequence, position, q_offsets.diff(), kv_lengths, *window)
     if table is None:
-        first = (padding.block_offsets(kv_offsets) * placing.block if placing.aligned else kv_offsets)[sequence]
+        first = (padding.block_offsets(kv_lengths) * placing.block if placing.aligned else kv_offsets)[sequence]
         start, stop = start + first, stop + first
-        return start, stop, None, *key_ranges.block_lists(start, stop, placing.block, blocks)
-    table = table[sequence.view(batch)]
-    inverse = pages.block_of_page(table, start, stop, placing.block, blocks)
+        return start, stop, None, None, *key_ranges.block_lists(start, stop, placing.block, blocks)
+    inverse = pages.block_of_page(table, *key_ranges.seen(q_offsets.diff(), kv_lengths, *window), placing.block, blocks)
     partial, partial_blocks, full, full_blocks = key_ranges.block_lists(start, stop, placing.block, table.shape[1])
     partial_pages, full_pages = (
-        pages.to_pages(each, table, blocks) * placing.pitch for each in (partial_blocks, full_blocks)
+        pages.to_pages(table, sequence, each, blocks) * placing.pitch for each in (partial_blocks, full_blocks)
     )
-    return start, stop, inverse, partial, partial_pages, full, full_pages
+    chunks = sequence.view(batch) if placing.rows and placing.rows.chunked else None
+    return start, stop, chunks, inverse, partial, partial_pages, full, full_pages

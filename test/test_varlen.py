@@ -153,16 +153,20 @@ def test_num_splits_of_one_ignores_neighbours_and_the_places_of_pages(target):
 
 @needs_caches
 @pytest.mark.slow_interpreted
-def test_cache_slots_and_a_given_output(target):
+@pytest.mark.parametrize("splits", [None, pytest.param(1, marks=pytest.mark.slow)])
+def test_cache_slots_and_a_given_output(target, splits):
+    """The slots are out of order, so cu_seq_k gives only their starts."""
+
     def attend(q, k, v, cu_q, cu_k, used):
-        return varlen.varlen_attn_out(torch.empty_like(q), q, k, v, cu_q, cu_k, 2, 200, seqused_k=used)
+        out = torch.empty_like(q)
+        return varlen.varlen_attn_out(out, q, k, v, cu_q, cu_k, 2, 200, seqused_k=used, num_splits=splits)
 
     def reference(q, k, v, cu_q, cu_k, used):
-        pieces = zip(q.split(2), k.split(200), v.split(200), used, strict=True)
-        return torch.cat([one_sequence(q, k[:length], v[:length], (-1, -1))[0] for q, k, v, length in pieces])
+        pieces = zip(q.split(2), map(slice, cu_k, cu_k[:-1] + used), strict=True)
+        return torch.cat([one_sequence(q, k[slot], v[slot], (-1, -1))[0] for q, slot in pieces])
 
     inputs = [target.randn(tokens, 2, target.head_dim) for tokens in (6, 600, 600)]
-    layout = [offsets([length] * 3, target.device) for length in (2, 200)]
+    layout = offsets([2] * 3, target.device), offsets([400, -400, 200, 400], target.device)[1:].clone()
     used = torch.tensor([5, 200, 77], dtype=torch.int32, device=target.device)
     check_function(target.compile(attend), reference, *inputs, *layout, used)
 
