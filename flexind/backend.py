@@ -11,7 +11,7 @@ import torch._inductor.config
 from torch._dynamo.symbolic_convert import InstructionTranslator
 
 import flexind.lowerings  # noqa: F401 (it checks the version of torch, before the hooks rely on it)
-from flexind import cpu_refusals, dtensor_calls, fallbacks
+from flexind import autograd_threads, cpu_refusals, dtensor_calls, fallbacks
 from flexind.lowerings import compat, sdpa_calls
 from flexind.lowerings.device import describe_device
 from flexind.lowerings.graph_pass import HOOKS, AttentionPass
@@ -108,5 +108,6 @@ def _wrapped_by(compiler: Any) -> Any:
 
 
 backend = Backend()
+autograd_threads.trace_gradients_on_the_caller()
 cpu_refusals.lift_while(_is_tracing_for_us)
 dtensor_calls.intercept(_is_tracing_for_us)

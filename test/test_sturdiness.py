@@ -8,7 +8,8 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from conftest import GPU, TRITON
+import torch
+from conftest import CPU, GPU, TRITON
 from oracle import check_attention
 from torch.nn.attention.flex_attention import flex_attention
 
@@ -71,6 +72,19 @@ def test_threads_compile_and_train_at_once(native):
 
     with ThreadPoolExecutor(3) as pool:
         list(pool.map(train, [native.qkv(batch=batch, requires_grad=True) for batch in (1, 2, 1)]))
+
+
+def test_tracing_never_waits_for_the_autograd_thread_of_a_gpu(monkeypatch):
+    """That thread may be waiting for the compile lock, to compile another thread's backward."""
+    run, waits = torch.autograd._engine_run_backward, []
+
+    def note(*arguments, **named):
+        waits.append(torch.autograd.is_multithreading_enabled())
+        return run(*arguments, **named)
+
+    monkeypatch.setattr(torch.autograd, "_engine_run_backward", note)
+    CPU.compile(flex_attention)(*CPU.qkv(requires_grad=True))
+    assert waits and not any(waits)
 
 
 @pytest.mark.parametrize(
