@@ -136,6 +136,9 @@ def tokens_first(batch, heads, length, dim, dtype=None):
         ),
         ((64, 64), FP8),
         ((80, 192), FP8[::-1]),
+        ((112, 96), FP8),
+        ((176, 256), FP8),
+        ((96, 80), (torch.bfloat16, FP8[0])),
         ((256, 128), (FP8[0], torch.bfloat16)),
     ],
     ids=str,
@@ -168,6 +171,16 @@ def test_several_queries(attend, queries, dim, dtype):
     inputs = tokens_first(5, 8, queries, dim), *(tokens_first(5, 2, 4500, dim).to(dtype) for _ in range(2))
     mask = create_block_mask(mask_mod, 5, None, queries, 4500, "cuda")
     check_attention(attend(*inputs, block_mask=mask), *inputs, block_mask=mask)
+
+
+@on_hopper
+def test_queries_far_outside_fp16_on_fp8_keys(attend):
+    """Heads of one tile differ by more than fp16's whole range, and a score_mod brings their scores back."""
+    sizes = torch.tensor([2.0**-100, 2.0**90, 1, 0, 2.0**17, 2.0**-25, 1, 1], device="cuda")
+    query, (key, value) = tokens_first(3, 8, 1, 96), (tokens_first(3, 2, 3000, 96).to(FP8[0]) for _ in range(2))
+    inverses = torch.where(sizes == 0, 0, 1 / sizes)
+    out = attend((query * sizes[:, None, None]).bfloat16(), key, value, lambda score, b, h, q, kv: score * inverses[h])
+    check_attention(out, query * (sizes != 0)[:, None, None], key, value)
 
 
 @on_hopper

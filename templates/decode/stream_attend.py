@@ -11,20 +11,19 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma, warpgroup_mma_wait
 
+from flexind.templates.decode import stream_fp8 as fp8
 from flexind.templates.decode.jobs import Splitting, packed_lanes, slot_of
 from flexind.templates.decode.kernels import Partials, Task, write_partials
 from flexind.templates.decode.stream_copy import Rings, advance, rotation_of, swizzled
 from flexind.templates.decode.stream_plan import CONTINUE, END_LINE, STOP, Streaming, Tile, open_tile, read
 from flexind.templates.entry import Value
 from flexind.templates.hopper import ring
-from flexind.templates.hopper.tiles import ROWS, accumulator_layout, at, finish, operand_layout
+from flexind.templates.hopper.tiles import ROWS, accumulator_layout, at, finish
 from flexind.templates.portable.errors import BAD_INDEX
 from flexind.templates.portable.forward_kernel import Results, Softmax, write_results
 from flexind.templates.portable.scores import MASKED, Indices, finite_or_zero, masked_scores, weights_below
 from flexind.templates.portable.tiles import Matrix, dtype_named
 
-_WIDENED = gl.constexpr(8192)
-"""The fp8 elements that a warpgroup has registers for."""
 _UPRIGHT = gl.constexpr(gl.BlockedLayout([1, 4], [2, 16], [4, 1], [1, 0]))
 _UPRIGHT_MASSES = gl.constexpr(gl.BlockedLayout([1, 2], [2, 16], [4, 1], [1, 0]))
 
@@ -48,26 +47,6 @@ def make_weighed(task: Task, streaming: Streaming) -> Weighed:
         gl.allocate_shared_memory(gl.float32, [streaming.stages, rows, 4], gl.SwizzledSharedLayout(1, 1, 1, [1, 0])),
         gl.allocate_shared_memory(gl.float32, [streaming.stages, rows, 32], gl.SwizzledSharedLayout(8, 2, 4, [1, 0])),
     )
-
-
-@gluon.jit
-def _start_product(
-    cached: gl.shared_memory_descriptor, rows: gl.shared_memory_descriptor, total: gl.tensor, adds: gl.constexpr
-) -> gl.tensor:
-    """Starts cached @ rows.T, plus `total` if it `adds`. An fp8 tile is widened in registers, a piece at a time."""
-    if cached.dtype == rows.dtype:
-        total = warpgroup_mma(cached, rows.permute((1, 0)), total, use_acc=adds, is_async=True)
-    else:
-        depth: gl.constexpr = min(_WIDENED // cached.shape[0], cached.shape[1])
-        for start in gl.static_range(0, gl.constexpr(cached.shape[1]), depth):
-            left = cached.slice(start, depth, 1).load(operand_layout(rows.shape[0])).to(gl.float16)
-            if rows.dtype == gl.bfloat16:
-                # The direct conversion runs on a slower unit.
-                left = left.to(gl.float32).to(gl.bfloat16)
-            right = rows.slice(start, depth, 1).permute((1, 0))
-            total = warpgroup_mma(left, right, total, use_acc=adds or start > 0, is_async=True)
-            total = warpgroup_mma_wait(0, deps=[total])
-    return total
 
 
 @gluon.jit
@@ -95,16 +74,30 @@ def _raise_peak(task: Task, earlier: gl.tensor, peaks: gl.shared_memory_descript
 
 
 @gluon.jit
-def _scores(
-    task: Task,
-    streaming: Streaming,
-    rings: Rings,
-    tile: Tile,
-    count: gl.tensor,
-    jobs: gl.tensor,
-    sharer: gl.tensor,
-    faults: gl.tensor,
+def _products(
+    task: Task, rings: Rings, count: gl.tensor, jobs: gl.tensor, begins: gl.tensor, units: gl.tensor
 ) -> gl.tuple:
+    """And the `units` of the job's queries, which only fp8 keys need."""
+    key, query = at(rings.key.tiles, ring.acquire(rings.key, count)), at(rings.query, ring.slot(rings.key, jobs))
+    products = gl.full([key[0].shape[0], task.packing.rows], 0, gl.float32, accumulator_layout(task.packing.rows))
+    if fp8.is_fp8(key[0].dtype):
+        if begins:
+            units = fp8.fit_queries(query)
+        for part in gl.static_range(len(key)):
+            products = fp8.add_key_products(
+                products, key[part], query[part], task.inputs.key.dim - task.inputs.key.starts[part]
+            )
+        products *= units[None, :]
+    else:
+        for part in gl.static_range(len(key)):
+            products = warpgroup_mma(key[part], query[part].permute((1, 0)), products, use_acc=part > 0, is_async=True)
+        products = warpgroup_mma_wait(0, deps=[products])
+    return products, units
+
+
+@gluon.jit
+def _mod_arguments(task: Task, streaming: Streaming, rings: Rings, tile: Tile, sharer: gl.tensor) -> gl.tuple:
+    """And the scores that the mask keeps."""
     layout: gl.constexpr = accumulator_layout(task.packing.rows)
     by_key: gl.constexpr = gl.SliceLayout(1, layout)
     rows = gl.arange(0, task.packing.rows, gl.SliceLayout(0, layout))
@@ -113,12 +106,7 @@ def _scores(
     kept = (bits & 1 != 0) & queries.live[None, :]
     q = gl.where(queries.live, queries.index, 0)
     kv = gl.maximum(read(rings.plans.tiles.keys, streaming, tile.number, by_key), 0)
-    indices = Indices(queries.b, queries.h[None, :], q[None, :], kv[:, None])
-    key, query = at(rings.key.tiles, ring.acquire(rings.key, count)), at(rings.query, ring.slot(rings.key, jobs))
-    products = gl.zeros(kept.shape, gl.float32, layout)
-    for part in gl.static_range(len(key)):
-        products = _start_product(key[part], query[part], products, part > 0)
-    return masked_scores(task.scoring, warpgroup_mma_wait(0, deps=[products]), indices, None, faults, kept)
+    return Indices(queries.b, queries.h[None, :], q[None, :], kv[:, None]), kept
 
 
 @gluon.jit
@@ -126,12 +114,14 @@ def score_tiles(task: Task, streaming: Streaming, rings: Rings, weighed: Weighed
     """Returns a status."""
     layout: gl.constexpr = accumulator_layout(task.packing.rows)
     peak, masses = _no_peak(task), _masses(gl.zeros([streaming.keys, task.packing.rows], gl.float32, layout))
-    faults = gl.zeros([streaming.keys], gl.int32, gl.SliceLayout(1, layout))
+    units, faults = gl.zeros_like(peak), gl.zeros([streaming.keys], gl.int32, gl.SliceLayout(1, layout))
     count, jobs, begins = sharer * 0, sharer * 0, sharer >= 0
     tile = open_tile(rings.plans, streaming, count)
     while tile.action != STOP:
         if tile.filled:
-            scores, faults = _scores(task, streaming, rings, tile, count, jobs, sharer, faults)
+            indices, kept = _mod_arguments(task, streaming, rings, tile, sharer)
+            products, units = _products(task, rings, count, jobs, begins, units)
+            scores, faults = masked_scores(task.scoring, products, indices, None, faults, kept)
             peaks = gl.max(gl.max(gl.max(_by_holder(gl.maximum(scores, peak[None, :])), 4), 3), 2)
             slot = ring.await_free(rings.value, count)
             weighed.peaks.index(slot).store(peaks)
@@ -168,7 +158,10 @@ def _write(task: Task, streaming: Streaming, softmax: Softmax, tile: Tile, slot:
     rows = gl.arange(0, task.packing.rows, softmax.peak.type.layout)
     weighted: gl.tuple = ()
     for part in gl.static_range(len(softmax.weighted)):
-        weighted += (gl.convert_layout(softmax.weighted[part].permute(1, 0), _UPRIGHT),)
+        sums = softmax.weighted[part]
+        if fp8.is_fp8(task.inputs.value.base.dtype.element_ty):
+            sums = fp8.sums_in_order(sums)
+        weighted += (gl.convert_layout(sums.permute(1, 0), _UPRIGHT),)
     mass = gl.convert_layout(gl.sum(softmax.mass, 1), rows.type.layout, assert_trivial=True)
     upright = Softmax(softmax.peak, mass, weighted)
     queries, kv_head = packed_lanes(task.packing, task.walk, tile.line, sharer, rows)
@@ -212,7 +205,11 @@ def sum_tiles(
             started: gl.tuple = ()
             for part in gl.static_range(len(value)):
                 total = softmax.weighted[part] * decay[None, :]
-                started += (_start_product(value[part].permute((1, 0)), weights, total, True),)
+                if fp8.is_fp8(value[0].dtype):
+                    started += (fp8.add_weighted_values(total, value[part], weights),)
+                else:
+                    left, right = value[part].permute((1, 0)), weights.permute((1, 0))
+                    started += (warpgroup_mma(left, right, total, is_async=True),)
             peaks, masses = weighed.peaks.index(slot).load(_UPRIGHT), weighed.masses.index(slot).load(_UPRIGHT_MASSES)
             softmax = Softmax(gl.max(peaks, 1), masses, finish(started, 0))
             ring.release(rings.value, count, True)
