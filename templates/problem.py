@@ -17,6 +17,7 @@ LARGEST_HEAD_DIM = 512
 """Of the GPU kernels."""
 FEW_QUERIES = 64
 """A forward with no more queries than this is a decoding step."""
+_GROWN_KEYS = 1 << 15
 
 
 def score_dtype(query: torch.dtype) -> torch.dtype:
@@ -96,6 +97,13 @@ class Problem:
     @property
     def kv_len(self) -> Size:
         return self.key.sizes[2]
+
+    @property
+    def expected_keys(self) -> int:
+        """The length to tune for. A dynamic one tends to start short, and a wrong guess costs long ones far more."""
+        first = self.sizes.hint(self.kv_len)
+        bounds = first, *(1 << bits for bits in range(_GROWN_KEYS.bit_length()))
+        return next((keys for keys in bounds if self.sizes.known(self.kv_len <= keys)), max(first, _GROWN_KEYS))
 
     @property
     def group(self) -> int:

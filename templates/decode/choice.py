@@ -18,7 +18,7 @@ def default_config(problem: Problem) -> DecodeConfig:
     general, streamed = configs(problem)
     hint, key = problem.sizes.hint, problem.key
     pools_read = 1 if key.strides[0] == 0 else problem.batch
-    cache_bytes = hint(pools_read * problem.kv_heads * problem.kv_len) * Shape.of(problem).key_bytes
+    cache_bytes = hint(pools_read * problem.kv_heads) * problem.expected_keys * Shape.of(problem).key_bytes
     # Without lists the general kernel is as fast, unless it merges wide rows, splits the caches' lines or widens fp8.
     merges_wide = _occupied(problem) < 0.5 and problem.v_dim > 128
     pays = problem.sparsity is not None or merges_wide or splits_lines(problem) or widens(problem)
@@ -32,10 +32,9 @@ def _occupied(problem: Problem) -> float:
 
 def configs(problem: Problem) -> tuple[DecodeConfig, DecodeConfig | None]:
     """For the general kernel, and for the streaming one if that can take the problem."""
-    hint = problem.sizes.hint
-    queries = min(hint(problem.q_len), problem.sparsity.q_block if problem.sparsity else FEW_QUERIES)
+    queries = min(problem.sizes.hint(problem.q_len), problem.sparsity.q_block if problem.sparsity else FEW_QUERIES)
     occupied = _occupied(problem)
-    brief = 0.35 < occupied < 0.75 and hint(problem.kv_len) <= _BRIEF_KEYS and not problem.batch_invariant
+    brief = 0.35 < occupied < 0.75 and problem.expected_keys <= _BRIEF_KEYS and not problem.batch_invariant
     bare = problem.score_mod is None and problem.key.dtype == problem.query.dtype
     itemsizes = problem.key.dtype.itemsize, problem.value.dtype.itemsize
     demand = Demand(problem.group, queries, pools(problem), bare, brief, itemsizes)

@@ -38,7 +38,7 @@ class Work:
     slots: Size
     merges: Size
     most_jobs: int
-    """Of one line, at the sizes of the first call."""
+    """Of one line, at the expected sizes."""
 
 
 def pools(problem: Problem) -> bool:
@@ -81,14 +81,17 @@ def divide(problem: Problem, config: DecodeConfig, lines: Size, sharers: Size) -
     step = config.step
     least_keys = _INVARIANT_KEYS if problem.batch_invariant else _LEAST_KEYS_PER_ROW * config.tiling.held
     least_steps = -(-least_keys // step)
-    most = ceil_div(problem.kv_len, least_steps * step)
     if problem.batch_invariant:
         # A paged cache's length is that of the whole pool, so it is no useful bound.
-        return _line_by_line(lines, _INVARIANT_JOBS if problem.sparsity else most, least_steps, _INVARIANT_JOBS)
-    jobs = Min(most, _jobs_that_pay(config, lines * sharers, ceil_div(problem.kv_len, step)))
+        most = _INVARIANT_JOBS if problem.sparsity else ceil_div(problem.kv_len, least_steps * step)
+        return _line_by_line(lines, most, least_steps, _INVARIANT_JOBS)
+    jobs, expected_jobs = (
+        Min(ceil_div(keys, least_steps * step), _jobs_that_pay(config, lines * sharers, ceil_div(keys, step)))
+        for keys in (problem.kv_len, problem.expected_keys)
+    )
     if config.streams or (pools(problem) and can_pool(problem, config) and not _are_short(problem, jobs)):
         return _pooled(problem, config, lines, sharers, least_steps)
-    return _line_by_line(lines, jobs, least_steps, problem.sizes.hint(jobs))
+    return _line_by_line(lines, jobs, least_steps, problem.sizes.hint(expected_jobs))
 
 
 def _jobs_that_pay(config: DecodeConfig, unsplit: Size, steps: Size) -> Size:
@@ -112,7 +115,7 @@ def _slack_steps(problem: Problem, config: DecodeConfig, lines_per_share: float)
     """
     if not (config.streams and problem.sparsity and problem.mask_mod and lines_per_share >= 2):
         return 0
-    return min(problem.sparsity.kv_block, problem.sizes.hint(problem.kv_len)) * 3 // 8 // config.step
+    return min(problem.sparsity.kv_block, problem.expected_keys) * 3 // 8 // config.step
 
 
 def _pooled(problem: Problem, config: DecodeConfig, lines: Size, sharers: Size, least_steps: int) -> Work:

@@ -17,7 +17,7 @@ _BLOCK = 128
 def with_lists(problem: Problem, *, transposed: bool = False) -> tuple[Problem, Steps]:
     """The same problem with a sparsity where one pays, and the launches that fill its lists."""
     mask = problem.mask_mod
-    too_short = problem.sizes.hint(problem.kv_len) <= 2 * _BLOCK and not problem.batch_invariant
+    too_short = problem.expected_keys <= 2 * _BLOCK and not problem.batch_invariant
     if mask is None or problem.sparsity is not None or too_short:
         return problem, Steps()
     batch = problem.batch if "b" in mask.depends_on else 1
