@@ -59,8 +59,8 @@ def _with_our_kernels(options: Options, arguments: dict[str, Any]) -> tuple:
         return Side(length, block, count, FloorDiv(sympy.sympify(length), block) if arguments["separate_full"] else 0)
 
     mask = mods.dense_mask(graph, captures, domain)
-    request = Request("lists", domain, mask, side(q_len, 0), side(kv_len, 1))
-    recipe = select_block_mask(request, operands.device, options.template)
+    request = Request("lists", operands.device, domain, mask, side(q_len, 0), side(kv_len, 1))
+    recipe = select_block_mask(request, options.template)
     results = [operands.allocate(tensor.name, tensor.dtype, tensor.sizes)[0] for tensor in request.outputs]
     fallbacks.emit(recipe, operands.nodes, operands.torch_device)
     return tuple(results)

@@ -46,10 +46,10 @@ def _names(call: Forward | Backward, template: Template) -> list[str]:
     return names
 
 
-def select_block_mask(request: Request, device: Device, template: Template = "auto") -> Recipe:
+def select_block_mask(request: Request, template: Template = "auto") -> Recipe:
     """Block lists are built in C++ beside the CPU template, and in Triton beside all others."""
-    in_cpp = device.vendor is Vendor.CPU and template in ("auto", "cpu")
-    _check_runnable("cpu" if in_cpp else "portable", device)
+    in_cpp = request.device.vendor is Vendor.CPU and template in ("auto", "cpu")
+    _check_runnable("cpu" if in_cpp else "portable", request.device)
     return importlib.import_module(f"flexind.templates.block_mask.{'cpu' if in_cpp else 'gpu'}").recipe(request)
 
 

@@ -42,7 +42,13 @@ def test_the_signature_extends_that_of_torch():
 
 @pytest.mark.parametrize(
     ("shape", "block"),
-    [((2, 3, 300, 200), 16), ((None, None, 1, 1), 128), ((2, 2, 1500, 1100), (96, 7)), ((1, 1, 2000, 70), 2048)],
+    [
+        ((2, 3, 300, 200), 16),
+        ((None, None, 1, 1), 128),
+        ((2, 2, 1500, 1100), (96, 7)),
+        ((1, 1, 2000, 70), 2048),
+        ((2, 3, 41, 700), (128, 8)),
+    ],
 )
 def test_eager(native, shape, block):
     mask = within(documents(2, 2000, native.device), torch.rand(100, device=native.device))

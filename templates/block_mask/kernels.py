@@ -9,6 +9,7 @@ from flexind.templates.block_mask import request
 from flexind.templates.entry import Value
 from flexind.templates.mods.triton import BoundMod
 from flexind.templates.mods.triton_library import clamped_run, in_unsigned_order
+from flexind.templates.overlap import follow_previous_kernel
 
 _UNDECIDED, _FULL = tl.constexpr(request.UNDECIDED), tl.constexpr(request.FULL)
 _EMPTY, _PARTIAL = tl.constexpr(request.EMPTY), tl.constexpr(request.PARTIAL)
@@ -62,7 +63,8 @@ def _summarise(summary: Summary, which: tl.tensor, heads: tl.tensor, block: tl.t
 
 
 @triton.jit
-def summarise(summaries: tl.tuple, heads: tl.tensor, blocks: tl.tensor) -> None:
+def summarise(summaries: tl.tuple, heads: tl.tensor, blocks: tl.tensor, overlapped: tl.constexpr) -> None:
+    follow_previous_kernel(overlapped)
     for i in tl.static_range(len(summaries)):
         _summarise(summaries[i], tl.program_id(0) // blocks, heads, tl.program_id(0) % blocks)
 
@@ -97,8 +99,10 @@ def classify(
     heads: tl.tensor,
     kinds: tl.tensor,
     width: tl.constexpr,
+    overlapped: tl.constexpr,
 ) -> None:
     """A program takes `width` blocks of a row."""
+    follow_previous_kernel(overlapped)
     parts = tl.cdiv(keys.blocks, width)
     line, columns = tl.program_id(0) // parts, tl.program_id(0) % parts * width + tl.arange(0, width)
     row, h, b = line % queries.blocks, line // queries.blocks % heads, line // queries.blocks // heads
@@ -163,8 +167,10 @@ def list_blocks(
     by_key: tl.tuple,
     rows: tl.tensor,
     width: tl.constexpr,
+    overlapped: tl.constexpr,
 ) -> None:
     """The first `rows` programs list a row of blocks each, and any others a column."""
+    follow_previous_kernel(overlapped)
     if tl.program_id(0) < rows:
         _list_line(kinds, keys.blocks, 1, queries, keys, by_query, tl.program_id(0), width)
     elif len(by_key) > 0:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
+from flexind.templates.device import Device
 from flexind.templates.mods.build import Term, argument, constant, load, minimum, size, substitute, where
 from flexind.templates.mods.program import INDICES, Mod
 from flexind.templates.mods.ranges import Domain
@@ -46,6 +47,7 @@ class Request:
 
     name: str
     """Begins the names of the lists and the scratch."""
+    device: Device
     domain: Domain
     mask: Mod
     queries: Side
@@ -80,9 +82,9 @@ class Request:
     def kinds(self) -> Tensor:
         return self._tensor("kinds", torch.int8, self.queries, self.keys)
 
-    def analyse(self) -> tuple[Mod, tuple[BlockSummary, ...]]:
+    def analyse(self, *, summarise: bool = True) -> tuple[Mod, tuple[BlockSummary, ...]]:
         """The kind of the block ("q", "kv") as far as its bounds tell, and the summaries that this mod loads."""
-        tests = rectangle_tests(self.mask, self.domain, summarise=True)
+        tests = rectangle_tests(self.mask, self.domain, summarise=summarise)
         sides, (b, h, q, kv) = {"q": self.queries, "kv": self.keys}, map(argument, INDICES)
         values: dict[Term, Term] = {}
         inside = constant(True, torch.bool)

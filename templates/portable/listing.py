@@ -23,7 +23,7 @@ def with_lists(problem: Problem, *, transposed: bool = False) -> tuple[Problem, 
     batch = problem.batch if "b" in mask.depends_on else 1
     heads = problem.heads if "h" in mask.depends_on else 1
     domain = replace(Domain.of(problem), batch=batch, heads=heads)
-    request = Request("listed", domain, mask, _side(problem.q_len), _side(problem.kv_len), transposed)
+    request = Request("listed", problem.device, domain, mask, _side(problem.q_len), _side(problem.kv_len), transposed)
     recipe, found = gpu.recipe(request, shared=True), request.sparsity
     by_key = found.by_key and _broadcast(problem, found.by_key)
     sparsity = replace(found, by_query=_broadcast(problem, found.by_query), by_key=by_key)
