@@ -6,6 +6,7 @@ from unittest import mock
 import pytest
 import torch
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
+from torch.nn.functional import scaled_dot_product_attention
 
 import flexind
 
@@ -88,3 +89,22 @@ def check_views_of_a_cache():
 
 def test_a_dynamic_view_of_a_cache_is_copied_only_if_it_is_unaligned(run_python):
     run_python("import test_fake_devices as tests; tests.check_views_of_a_cache()")
+
+
+def check_a_cache_that_starts_short():
+    from fake_devices import CARDS, installed, wrapper_of
+
+    def launches(longest):
+        query, key, mask = empty(8, 8, 1, 128), empty(8, 8, 100, 128), empty(8, 1, 1, 100, dtype=torch.bool)
+        for tensor, axis in ((key, 2), (mask, 3)):
+            torch._dynamo.mark_dynamic(tensor, axis, min=2, max=longest)
+        step = torch.compile(lambda q, k, mask: scaled_dot_product_attention(q, k, k, mask), backend="flexind")
+        return launched(wrapper_of(lambda: step(query, key, mask)))
+
+    with installed(CARDS["h100"]) as empty, flexind.config.patch(strict=True):
+        assert launches(1 << 20) == ["mask_classify", "mask_list_blocks", "decode_stream", "decode_merge"]
+        assert launches(200) == ["decode", "decode_merge"]
+
+
+def test_a_dynamic_cache_gets_the_kernels_of_a_long_one_unless_it_is_bounded(run_python):
+    run_python("import test_fake_devices as tests; tests.check_a_cache_that_starts_short()")
