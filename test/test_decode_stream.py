@@ -75,6 +75,7 @@ except RuntimeError as error:
     [
         ("32:1:96", "bfloat16"),
         ("32:1:128", "float8_e4m3fn"),
+        *(pytest.param(case, "float8_e4m3fn", marks=pytest.mark.slow) for case in ("2:4:80", "2:8:144")),
         *(
             pytest.param(case, "bfloat16", marks=pytest.mark.slow)
             for case in ("2:1:64", "2:8:64", "2:4:128", "2:8:256")
@@ -138,6 +139,8 @@ def tokens_first(batch, heads, length, dim, dtype=None):
         ((80, 192), FP8[::-1]),
         ((112, 96), FP8),
         ((176, 256), FP8),
+        ((80, 112), FP8),
+        ((144, 208), FP8[::-1]),
         ((96, 80), (torch.bfloat16, FP8[0])),
         ((256, 128), (FP8[0], torch.bfloat16)),
     ],

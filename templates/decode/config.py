@@ -16,6 +16,8 @@ from flexind.templates.portable.config import (
     tiling_for,
 )
 
+LINE_BYTES = 128
+"""Of NVIDIA's caches."""
 _STEP_BYTES = 32 * 1024
 _FINE_STEP = 16
 _STREAMED_ROWS = range(8, 33)
@@ -91,12 +93,16 @@ def stream_config(device: Device, shape: Shape, demand: Demand) -> DecodeConfig 
     if device.arch != "sm_90" or rows not in _STREAMED_ROWS or max(dims) > 256 or sum(dims) < 128:
         return None
     sides = list(zip(demand.itemsizes, dims, strict=True))
-    fitting = _STEP_BYTES // sum(size * sum(streamed_widths(dim)) for size, dim in sides)
-    # The scorer takes over half a microsecond for a tile, however few its bytes.
-    keys = max(min(1 << fitting.bit_length() - 1, _STREAMED_SCORES // rows), 64)
-    # More bytes under way than this slow the stream down. Widening fp8 holds a slot for longer.
-    most_bytes = 3 * _STEP_BYTES if 1 in demand.itemsizes else 72 * 1024
-    stages = 3 if 3 * keys * sum(size * dim for size, dim in sides) <= most_bytes else 2
+    key_bytes = sum(size * dim for size, dim in sides)
+    padded_bytes = sum(size * sum(streamed_widths(dim)) for size, dim in sides)
+    keys, fp8 = 1 << (_STEP_BYTES // padded_bytes).bit_length() - 1, 1 in demand.itemsizes
+    # The scorer takes over half a microsecond for a tile, however few its bytes, and fp8's padding is widened too.
+    if fp8 and keys * key_bytes <= 20 * 1024 and 4 * key_bytes <= 3 * padded_bytes:
+        keys *= 2
+    keys = max(min(keys, _STREAMED_SCORES // rows), 64)
+    # More bytes under way slow the stream down, above all if heads share lines. Widening fp8 holds a slot for longer.
+    most_bytes = 3 * _STEP_BYTES if fp8 and all(size * dim % LINE_BYTES == 0 for size, dim in sides) else 72 * 1024
+    stages = 3 if 3 * keys * key_bytes <= most_bytes else 2
     tiling = Tiling(rows, keys, 4, stages)
     return DecodeConfig(tiling, demand.heads, demand.queries, device.multiprocessors, streams=True)
 

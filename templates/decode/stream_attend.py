@@ -5,6 +5,7 @@ A tile's time is that of a chain of short waits, which two warpgroups can overla
 As in Triton's own pipelines, products read what asynchronous copies wrote without a proxy fence.
 """
 
+import math
 from typing import NamedTuple
 
 from triton.experimental import gluon
@@ -15,7 +16,7 @@ from flexind.templates.decode import stream_fp8 as fp8
 from flexind.templates.decode.jobs import Splitting, packed_lanes, slot_of
 from flexind.templates.decode.kernels import Partials, Task, write_partials
 from flexind.templates.decode.stream_copy import Rings, advance, rotation_of, swizzled
-from flexind.templates.decode.stream_plan import CONTINUE, END_LINE, STOP, Streaming, Tile, open_tile, read
+from flexind.templates.decode.stream_plan import CONTINUE, END_LINE, STOP, Skew, Streaming, Tile, open_tile, read
 from flexind.templates.entry import Value
 from flexind.templates.hopper import ring
 from flexind.templates.hopper.tiles import ROWS, accumulator_layout, at, finish
@@ -73,9 +74,14 @@ def _raise_peak(task: Task, earlier: gl.tensor, peaks: gl.shared_memory_descript
     return peak, gl.exp2((earlier - finite_or_zero(peak)) * task.scoring.to_log2)
 
 
+@gluon.constexpr_function
+def _furthest_rotation(step: int, period: int) -> int:
+    return period - math.gcd(step, period)
+
+
 @gluon.jit
 def _products(
-    task: Task, rings: Rings, count: gl.tensor, jobs: gl.tensor, begins: gl.tensor, units: gl.tensor
+    task: Task, skew: Skew, rings: Rings, count: gl.tensor, jobs: gl.tensor, begins: gl.tensor, units: gl.tensor
 ) -> gl.tuple:
     """And the `units` of the job's queries, which only fp8 keys need."""
     key, query = at(rings.key.tiles, ring.acquire(rings.key, count)), at(rings.query, ring.slot(rings.key, jobs))
@@ -83,10 +89,9 @@ def _products(
     if fp8.is_fp8(key[0].dtype):
         if begins:
             units = fp8.fit_queries(query)
+        columns: gl.constexpr = task.inputs.key.dim + _furthest_rotation(skew.step, skew.period)
         for part in gl.static_range(len(key)):
-            products = fp8.add_key_products(
-                products, key[part], query[part], task.inputs.key.dim - task.inputs.key.starts[part]
-            )
+            products = fp8.add_key_products(products, key[part], query[part], columns - task.inputs.key.starts[part])
         products *= units[None, :]
     else:
         for part in gl.static_range(len(key)):
@@ -120,7 +125,7 @@ def score_tiles(task: Task, streaming: Streaming, rings: Rings, weighed: Weighed
     while tile.action != STOP:
         if tile.filled:
             indices, kept = _mod_arguments(task, streaming, rings, tile, sharer)
-            products, units = _products(task, rings, count, jobs, begins, units)
+            products, units = _products(task, streaming.key_skew, rings, count, jobs, begins, units)
             scores, faults = masked_scores(task.scoring, products, indices, None, faults, kept)
             peaks = gl.max(gl.max(gl.max(_by_holder(gl.maximum(scores, peak[None, :])), 4), 3), 2)
             slot = ring.await_free(rings.value, count)

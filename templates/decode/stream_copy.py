@@ -8,15 +8,13 @@ from triton.experimental.gluon.language.nvidia.ampere import async_copy
 
 from flexind.templates.decode.jobs import packed_lanes
 from flexind.templates.decode.kernels import Task
-from flexind.templates.decode.stream_plan import CONTINUE, STOP, Streaming, Tile, make_plans, open_tile, read
+from flexind.templates.decode.stream_plan import CONTINUE, STOP, Skew, Streaming, Tile, make_plans, open_tile, read
 from flexind.templates.entry import Value
 from flexind.templates.hopper import ring
 from flexind.templates.hopper.ring import Ring
 from flexind.templates.portable.tiles import Lanes, Matrix, elements
 from flexind.templates.triton_compat import async_load
 
-LINE = gl.constexpr(64)
-"""The 16-bit elements in a line of the caches."""
 _THREADS = gl.constexpr(128)
 
 
@@ -65,12 +63,12 @@ def advance(tile: Tile, count: gl.tensor, jobs: gl.tensor, begins: gl.tensor) ->
 
 
 @gluon.jit
-def rotation_of(skew: gl.constexpr, kv_head: gl.tensor) -> gl.tensor:
-    """Puts each line of the cache under eight neighbouring threads, which then ask for it once.
+def rotation_of(skew: Skew, kv_head: gl.tensor) -> gl.tensor:
+    """Puts each line or sector of the cache under neighbouring threads, which then ask for it once.
 
     Products do not mind, as long as queries are rotated like keys, and sums like values.
     """
-    return kv_head * skew % LINE
+    return kv_head * skew.step % skew.period
 
 
 @gluon.constexpr_function

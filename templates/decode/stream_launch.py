@@ -7,12 +7,11 @@ from dataclasses import replace
 
 import torch
 
-from flexind.templates.decode.config import DecodeConfig, streamed_widths
+from flexind.templates.decode.config import LINE_BYTES, DecodeConfig, streamed_widths
 from flexind.templates.decode.jobs import Splitting
 from flexind.templates.decode.kernels import Task
-from flexind.templates.decode.stream_copy import LINE
 from flexind.templates.decode.stream_kernel import stream
-from flexind.templates.decode.stream_plan import Streaming
+from flexind.templates.decode.stream_plan import Skew, Streaming
 from flexind.templates.decode.work import can_pool
 from flexind.templates.hopper import arguments as hopper
 from flexind.templates.launch import Pointer
@@ -29,7 +28,7 @@ _MOST_MASK_OPERATIONS = 1000
 _FEW_REGISTERS, _ALL_REGISTERS = 96, 128
 """For each thread. The first leaves room for programs of the merge."""
 _WIDENED_DTYPES = torch.float8_e4m3fn, torch.float8_e5m2
-_LINE_BYTES = 2 * LINE.value
+_SECTOR_BYTES = 32
 
 
 def can_stream(problem: Problem, config: DecodeConfig) -> bool:
@@ -70,22 +69,29 @@ def _row_bytes(tensor: Tensor) -> int:
 
 def splits_lines(problem: Problem) -> bool:
     """Whether rows of keys or values begin or end inside a line of the caches."""
-    return any(_row_bytes(tensor) % _LINE_BYTES != 0 for tensor in (problem.key, problem.value))
+    return any(_row_bytes(tensor) % LINE_BYTES != 0 for tensor in (problem.key, problem.value))
 
 
 def widens(problem: Problem) -> bool:
     return problem.key.dtype in _WIDENED_DTYPES or problem.value.dtype in _WIDENED_DTYPES
 
 
-def _skew(problem: Problem, tensor: Tensor) -> int:
-    """Zero unless all the rows of a head begin at the same place in a line, and are of 16-bit elements."""
-    by_head, by_key = map(problem.sizes.hint, tensor.strides[1:3])
-    return by_head % LINE.value if by_key % LINE.value == 0 and by_head % 8 == 0 and tensor.dtype.itemsize == 2 else 0
+def _skew(problem: Problem, tensor: Tensor) -> Skew:
+    """Its step is zero unless all the rows of a head begin at the same place in a line, or for fp8 in a sector.
+
+    Short rows of fp8 move within a sector only, since the padding that they move into must be widened too.
+    """
+    itemsize = tensor.dtype.itemsize
+    by_head, by_key = (problem.sizes.hint(stride) * itemsize for stride in tensor.strides[1:3])
+    by_line = itemsize == 2 or (_row_bytes(tensor) > LINE_BYTES and by_key % LINE_BYTES == 0)
+    period = LINE_BYTES if by_line else _SECTOR_BYTES
+    step = by_head % period if by_key % period == 0 and by_head % 16 == 0 else 0
+    return Skew(step // itemsize, period // itemsize)
 
 
-def _widened(matrix: Matrix, skew: int) -> Matrix:
+def _widened(matrix: Matrix, skew: Skew) -> Matrix:
     widths = streamed_widths(matrix.dim)
-    return matrix._replace(starts=(0, *itertools.accumulate(widths[:-1])), widths=widths, rotates=skew != 0)
+    return matrix._replace(starts=(0, *itertools.accumulate(widths[:-1])), widths=widths, rotates=skew.step != 0)
 
 
 def stream_steps(problem: Problem, config: DecodeConfig, task: Task, splitting: Splitting, programs: Size) -> Steps:

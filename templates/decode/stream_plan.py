@@ -34,6 +34,13 @@ _ROUNDS = gl.constexpr(2)
 _FLAT = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 
 
+class Skew(NamedTuple):
+    """Each head's rows begin `step` elements further into a `period` of the cache than the last head's."""
+
+    step: Value
+    period: Value
+
+
 class Streaming(NamedTuple):
     keys: Value
     """Of a tile."""
@@ -43,7 +50,6 @@ class Streaming(NamedTuple):
     """So many neighbouring rows have the same mask."""
     key_skew: Value
     value_skew: Value
-    """By how many elements each head's rows begin further into a line of the cache than the last head's."""
 
 
 class Tables(NamedTuple):

@@ -37,7 +37,7 @@ class Matrix(NamedTuple):
     """Rows are too wide for shared memory, so each part is read anew where a product needs it."""
     rotates: Value = False
     rotation: Value = 0
-    """If it `rotates`, a tile's columns are those of the tensor moved right by this multiple of 8, in a circle."""
+    """If it `rotates`, a tile's columns move right by this, in a circle. It is a multiple of 8, or of 16 in fp8."""
 
 
 class Lanes(NamedTuple):
@@ -68,7 +68,8 @@ def elements(matrix: Matrix, lanes: Lanes, part: tl.constexpr) -> tuple[tl.tenso
     columns = matrix.starts[part] + columns_beside(lanes.index, matrix.widths[part])
     width: tl.constexpr = matrix.starts[-1] + matrix.widths[-1]
     if matrix.rotates:
-        columns = tl.max_contiguous(tl.multiple_of((columns + width - matrix.rotation) % width, 8), 8)
+        run: tl.constexpr = 16 if matrix.base.dtype.element_ty.primitive_bitwidth == 8 else 8
+        columns = tl.max_contiguous(tl.multiple_of((columns + width - matrix.rotation) % width, run), run)
     pointers = addresses(matrix, lanes)[:, None] + columns.to(tl.int64)[None, :] * matrix.strides[3]
     inside = lanes.live[:, None]
     if (width if matrix.rotates else matrix.starts[part] + matrix.widths[part]) > matrix.dim:
