@@ -10,6 +10,7 @@ import torch
 from torch._inductor import config, ir
 from torch._inductor.lowering import empty_strided
 from torch._inductor.virtualized import V
+from torch.utils._sympy.functions import Min
 
 from flexind.fallbacks import runtime
 from flexind.fallbacks.node import LaunchNode, Place, TuneNode
@@ -70,7 +71,7 @@ def _add(recipe: Recipe, given: Mapping[str, ir.IRNode], place: Place) -> None:
         if work is not None and (earlier := _already_done(work)):
             bound |= {name: earlier.inputs[names.index(name)] for name in fresh}
         else:
-            bound |= {name: _allocate(scratch[name], place.device) for name in fresh}
+            bound |= {name: _allocate(_if_launched(scratch[name], place), place.device) for name in fresh}
             LaunchNode(recipe, position, bound, place, work)
 
 
@@ -78,6 +79,11 @@ def _storage(node: ir.IRNode) -> ir.IRNode:
     # Not realize_input: it copies a bare buffer, and a result would be written to the copy.
     node.realize()
     return ir.InputsKernel.unwrap_storage_for_input(node)
+
+
+def _if_launched(scratch: Tensor, place: Place) -> Tensor:
+    """It is empty in a call that launches nothing."""
+    return replace(scratch, sizes=(scratch.sizes[0] * Min(place.unless_zero, 1), *scratch.sizes[1:]))
 
 
 def _allocate(tensor: Tensor, device: torch.device) -> ir.IRNode:

@@ -23,6 +23,7 @@ from flexind.templates.device import Vendor
 from flexind.templates.launch import Launch
 from flexind.templates.mods.program import Mod
 from flexind.templates.problem import Backward, Forward, Problem, Unsupported
+from flexind.templates.query_ranges import Range, ranges
 from flexind.templates.select import alternatives, select
 from flexind.templates.tensor import Size, Tensor, broadcast
 
@@ -178,12 +179,14 @@ def _unless_empty(problem: Problem, node: ir.TensorBox, value: float) -> ir.Tens
 
 
 def _launch(operands: Operands, call: Forward | Backward, options: Options, expected: Sequence[Launch] = ()) -> None:
-    recipe = select(call, options.template)
+    parts = ranges(call, trains=not V.graph.is_inference) if options.template == "auto" else [Range(call)]
+    recipes = [select(part.call, options.template) for part in parts]
     tunes = fallbacks.tunes() and not call.problem.batch_invariant
-    others = alternatives(call, options.template, recipe) if tunes else []
-    extent = _doubtful_extent(call.problem)
-    fallbacks.emit(recipe, operands.nodes, operands.torch_device, others, unless_zero=extent, expected=expected)
-    report.taken(Site.of(V.graph.current_node), operands, call, recipe)
+    for part, recipe in zip(parts, recipes, strict=True):
+        others = alternatives(part.call, options.template, recipe) if tunes else []
+        extent = _doubtful_extent(call.problem) * part.unless_zero
+        fallbacks.emit(recipe, operands.nodes, operands.torch_device, others, unless_zero=extent, expected=expected)
+    report.taken(Site.of(V.graph.current_node), operands, call, recipes[0])
 
 
 def empty_forward(operands: Operands, inputs: Inputs) -> tuple:

@@ -72,7 +72,7 @@ def test_each_vendor_gets_its_own_kernel_and_config(run_python):
     run_python("import test_fake_devices as tests; tests.check_python_wrappers(); tests.check_cpp_wrappers()")
 
 
-def check_views_of_a_cache():
+def check_only_unaligned_views_are_copied():
     from fake_devices import CARDS, installed, wrapper_of
 
     def wrapper(offset):
@@ -85,10 +85,6 @@ def check_views_of_a_cache():
         aligned, unaligned = wrapper(4 * 8 * 9000 * 96), wrapper(4)
     assert launched(aligned) == launched(unaligned) == ["decode_stream", "decode_merge"]
     assert "triton_poi_fused" not in aligned and "triton_poi_fused" in unaligned
-
-
-def test_a_dynamic_view_of_a_cache_is_copied_only_if_it_is_unaligned(run_python):
-    run_python("import test_fake_devices as tests; tests.check_views_of_a_cache()")
 
 
 def check_a_cache_that_starts_short():
@@ -106,5 +102,18 @@ def check_a_cache_that_starts_short():
         assert launches(200) == ["decode", "decode_merge"]
 
 
-def test_a_dynamic_cache_gets_the_kernels_of_a_long_one_unless_it_is_bounded(run_python):
-    run_python("import test_fake_devices as tests; tests.check_a_cache_that_starts_short()")
+def check_dynamic_queries():
+    from fake_devices import CARDS, installed, wrapper_of
+
+    with installed(CARDS["h100"]) as empty, flexind.config.patch(strict=True):
+        query, key = empty(2, 8, 20, 128), empty(2, 8, 4000, 128)
+        torch._dynamo.mark_dynamic(query, 2)
+        code = wrapper_of(lambda: torch.compile(flex_attention, backend="flexind")(query, key, key))
+    guarded = re.findall(r"if \(max\(0, \(?(-?\d+).*?: flexind_([a-z_]+)_\d+\(", code)
+    assert guarded == [("65", "decode"), ("65", "decode_merge"), ("-64", "plan"), ("-64", "hopper_forward")], guarded
+
+
+def test_decoding_with_dynamic_sizes(run_python):
+    """One process, since starting it takes most of the time."""
+    checks = check_only_unaligned_views_are_copied, check_a_cache_that_starts_short, check_dynamic_queries
+    run_python("import test_fake_devices as tests" + "".join(f"; tests.{check.__name__}()" for check in checks))

@@ -1,0 +1,118 @@
+"""One graph with a dynamic number of queries, on prompts and on speculative steps."""
+
+import dataclasses
+
+import pytest
+import sympy
+import torch
+from conftest import GPU, TARGETS
+from cross_compile import DEVICES
+from oracle import check_attention
+from raw_calls import RawCall
+from torch.nn.attention.flex_attention import flex_attention
+from torch.nn.functional import scaled_dot_product_attention
+
+import flexind
+from flexind.bench.timing import kernel_times
+from flexind.templates.query_ranges import ranges
+
+QUERIES = sympy.Symbol("queries", integer=True, positive=True)
+on_a_gpu = pytest.mark.skipif(GPU is None, reason="needs a GPU")
+
+
+@dataclasses.dataclass
+class Example:
+    queries: int
+
+    def hint(self, size):
+        return int(sympy.sympify(size).subs(QUERIES, self.queries))
+
+    def known(self, claim):
+        return sympy.sympify(claim) is sympy.true
+
+
+def described(first, heads=8, keys=5000):
+    query, key = (torch.empty(1, *sizes, 64, device="meta") for sizes in ((8, first), (2, 5000)))
+    call = RawCall(DEVICES["sm_90"], query, key, key).forward()
+    query = dataclasses.replace(call.problem.query, sizes=(1, heads, QUERIES, 64))
+    key = dataclasses.replace(call.problem.key, sizes=(1, 2, keys, 64))
+    problem = dataclasses.replace(call.problem, sizes=Example(first), query=query, key=key)
+    return dataclasses.replace(call, problem=problem)
+
+
+@pytest.mark.parametrize(("first", "supposed"), [(2, [8, 2048]), (64, [64, 2048]), (65, [65, 8])])
+def test_one_range_applies_to_any_length(first, supposed):
+    parts = ranges(described(first), trains=False)
+    assert [part.call.problem.sizes.hint(QUERIES) for part in parts] == supposed
+    assert Example(first).hint(parts[0].unless_zero) > 0
+    for queries in range(200):
+        assert sorted(bool(Example(queries).hint(part.unless_zero)) for part in parts) == [False, True]
+
+
+@pytest.mark.parametrize(
+    ("call", "trains"),
+    [
+        (described(8, heads=QUERIES), False),
+        (described(8, keys=QUERIES), False),
+        (described(5000), False),
+        (described(300), True),
+    ],
+    ids=["the heads' symbol", "the keys' symbol", "as many as keys", "training"],
+)
+def test_calls_that_are_not_cut(call, trains):
+    assert ranges(call, trains=trains) == [(call, 1)]
+
+
+def seen(q_len, kv_len):
+    return lambda b, h, q, kv: kv <= q + kv_len - q_len
+
+
+def through_flex(q, k, v):
+    mask = flexind.create_block_mask(seen(q.shape[2], k.shape[2]), 1, 1, q.shape[2], k.shape[2], q.device, 1024)
+    return flex_attention(q, k, v, block_mask=mask, enable_gqa=True)
+
+
+def through_sdpa(q, k, v):
+    rows, columns = (torch.arange(tensor.shape[2], device=q.device) for tensor in (q, k))
+    mask = seen(q.shape[2], k.shape[2])(0, 0, rows[:, None], columns)
+    return scaled_dot_product_attention(q, k, v, mask, enable_gqa=True)
+
+
+@on_a_gpu
+@pytest.mark.parametrize("first", [5, 300])
+@pytest.mark.parametrize("through", ["compile", "max_autotune", "package"])
+@pytest.mark.parametrize("function", [through_flex, through_sdpa])
+def test_prompts_and_drafts_take_their_own_kernels_without_recompiling(function, through, first):
+    target = TARGETS[-1]
+
+    def inputs(queries):
+        return target.qkv(queries, 3000 + queries // 2, batch=3, heads=8, kv_heads=2)
+
+    example = inputs(first)
+    if through == "package":
+        queries, keys = (torch.export.Dim(name, min=2, max=1 << 16) for name in ("queries", "keys"))
+        with flexind.config.patch(strict=True):
+            path = flexind.aot_compile(function, tuple(example), dynamic_shapes=({2: queries}, {2: keys}, {2: keys}))
+        model = torch._inductor.aoti_load_package(path)
+    else:
+        for tensor in example:
+            torch._dynamo.maybe_mark_dynamic(tensor, 2)
+        model = target.compile(function, dynamic=None, inductor={"max_autotune": through == "max_autotune"})
+        model(*example)
+    for queries in (2, 16, 17, 64, 65, 1000):
+        tensors = inputs(queries)
+        with torch.compiler.set_stance("fail_on_recompile"):
+            check_attention(model(*tensors), *tensors, mask_mod=seen(queries, tensors[1].shape[2]))
+        if through != "max_autotune":
+            kernels = kernel_times(lambda: model(*tensors), tensors[0].device)  # noqa: B023
+            assert any("flexind_decode" in name for name in kernels) == (queries <= (64 if first <= 64 else 16))
+
+
+@on_a_gpu
+def test_training_that_begins_with_few_queries():
+    target = TARGETS[-1]
+    compiled = target.compile(flex_attention, dynamic=True)
+    for step, queries in enumerate((20, 700, 5)):
+        inputs = target.qkv(queries, 900, batch=3, requires_grad=True)
+        with torch.compiler.set_stance("fail_on_recompile" if step else "default"):
+            check_attention(compiled(*inputs), *inputs)
