@@ -33,9 +33,13 @@ class _Supposing:
     sizes: Sizes
     q_len: sympy.Expr
     queries: int
+    throughout: bool = True
+    """Whether the sizes that follow from theirs change too."""
 
     def hint(self, size: Size) -> int:
-        return self.sizes.hint(sympy.sympify(size).xreplace({self.q_len: sympy.Integer(self.queries)}))
+        if self.throughout or size == self.q_len:
+            size = sympy.sympify(size).xreplace({self.q_len: sympy.Integer(self.queries)})
+        return self.sizes.hint(size)
 
     def known(self, claim: sympy.Basic | bool) -> bool:
         return self.sizes.known(claim)
@@ -47,11 +51,14 @@ class _Supposing:
 def ranges(call: Forward | Backward, *, trains: bool) -> list[Range]:
     """Exactly one applies to any sizes. The first applies to the example."""
     problem, q_len = call.problem, sympy.sympify(call.problem.q_len)
-    if isinstance(call, Backward) or problem.device.vendor is Vendor.CPU or not _varies_alone(problem):
+    if isinstance(call, Backward) or not _may_cut(problem):
         return [Range(call)]
 
     def supposing(queries: int) -> Forward:
-        return replace(call, problem=replace(problem, sizes=_Supposing(problem.sizes, q_len, queries)))
+        sizes = _Supposing(problem.sizes, q_len, queries)
+        # A batch may be the tokens over the queries, and a cache what the queries leave of a window.
+        possible = sizes.hint(problem.batch) > 0 and sizes.hint(problem.kv_len) > 0
+        return replace(call, problem=replace(problem, sizes=replace(sizes, throughout=possible)))
 
     first, draft = problem.sizes.hint(q_len), min(_DRAFT, max(_DRAFT_ROWS // problem.group, 1))
     if first <= FEW_QUERIES:
@@ -65,8 +72,11 @@ def ranges(call: Forward | Backward, *, trains: bool) -> list[Range]:
     return [Range(call, Max(q_len - _LONGEST_DRAFT, 0)), Range(supposing(draft), Max(_LONGEST_DRAFT + 1 - q_len, 0))]
 
 
-def _varies_alone(problem: Problem) -> bool:
-    """Sizes that were equal in the example may share a symbol, and the size of a group follows from hints."""
+def _may_cut(problem: Problem) -> bool:
+    # In a padded batch, the longest sequence would choose the kernels of all.
+    if problem.device.vendor is Vendor.CPU or problem.batch_invariant:
+        return False
+    # Sizes that were equal in the example may share a symbol, and the size of a group follows from hints.
     symbols = sympy.sympify(problem.q_len).free_symbols
     of_heads = sympy.Tuple(problem.heads, problem.kv_heads).free_symbols
     return bool(symbols) and symbols.isdisjoint(of_heads) and problem.q_len != problem.kv_len

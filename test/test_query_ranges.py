@@ -31,9 +31,9 @@ class Example:
         return sympy.sympify(claim) is sympy.true
 
 
-def described(first, heads=8, keys=5000):
+def described(first, heads=8, keys=5000, **fields):
     query, key = (torch.empty(1, *sizes, 64, device="meta") for sizes in ((8, first), (2, 5000)))
-    call = RawCall(DEVICES["sm_90"], query, key, key).forward()
+    call = RawCall(DEVICES["sm_90"], query, key, key, **fields).forward()
     query = dataclasses.replace(call.problem.query, sizes=(1, heads, QUERIES, 64))
     key = dataclasses.replace(call.problem.key, sizes=(1, 2, keys, 64))
     problem = dataclasses.replace(call.problem, sizes=Example(first), query=query, key=key)
@@ -56,11 +56,18 @@ def test_one_range_applies_to_any_length(first, supposed):
         (described(8, keys=QUERIES), False),
         (described(5000), False),
         (described(300), True),
+        (described(8, batch_invariant=True), False),
     ],
-    ids=["the heads' symbol", "the keys' symbol", "as many as keys", "training"],
+    ids=["the heads' symbol", "the keys' symbol", "as many as keys", "training", "batch invariance"],
 )
 def test_calls_that_are_not_cut(call, trains):
     assert ranges(call, trains=trains) == [(call, 1)]
+
+
+def test_no_range_expects_a_cache_without_keys():
+    parts = ranges(described(5, keys=1024 - QUERIES), trains=False)
+    hints = [[part.call.problem.sizes.hint(size) for size in (QUERIES, 1024 - QUERIES)] for part in parts]
+    assert hints == [[8, 1016], [2048, 1019]]
 
 
 def seen(q_len, kv_len):
@@ -116,3 +123,18 @@ def test_training_that_begins_with_few_queries():
         inputs = target.qkv(queries, 900, batch=3, requires_grad=True)
         with torch.compiler.set_stance("fail_on_recompile" if step else "default"):
             check_attention(compiled(*inputs), *inputs)
+
+
+@on_a_gpu
+def test_a_number_of_queries_that_depends_on_data():
+    def function(q, k, v, count):
+        count = count.item()
+        torch._check(count >= 0)
+        torch._check(count <= q.shape[2])
+        return flex_attention(q[:, :, :count], k, v)
+
+    target = TARGETS[-1]
+    compiled, (query, *cache) = target.compile(function), target.qkv(200, 3000)
+    assert compiled(query, *cache, torch.tensor(0)).shape[2] == 0
+    for count in (1, 16, 17, 200):
+        check_attention(compiled(query, *cache, torch.tensor(count)), query[:, :, :count], *cache)

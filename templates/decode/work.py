@@ -96,8 +96,8 @@ def divide(problem: Problem, config: DecodeConfig, lines: Size, sharers: Size) -
 
 def _jobs_that_pay(config: DecodeConfig, unsplit: Size, steps: Size) -> Size:
     """For each line, where `unsplit` programs could each take one whole."""
-    # Slightly too few programs are better than a few too many.
-    filling = ceil_div(-(-config.programs * 15 // 16), unsplit)
+    # Slightly too few programs are better than a few too many. An empty call still works out the size of its scratch.
+    filling = ceil_div(-(-config.programs * 15 // 16), Max(unsplit, 1))
     # So many all but saturate the memory. Splitting saves a share of the steps, as large as the share that is missing.
     enough = -(-config.programs * 7 // 10)
     return Min(filling, Max(1, steps * (enough - unsplit) - _OVERHEAD_STEPS * enough))
