@@ -5,7 +5,7 @@ import dataclasses
 import pytest
 import sympy
 import torch
-from conftest import GPU, TARGETS
+from conftest import TARGETS
 from cross_compile import DEVICES
 from oracle import check_attention
 from raw_calls import RawCall
@@ -17,7 +17,6 @@ from flexind.bench.timing import kernel_times
 from flexind.templates.query_ranges import ranges
 
 QUERIES = sympy.Symbol("queries", integer=True, positive=True)
-on_a_gpu = pytest.mark.skipif(GPU is None, reason="needs a GPU")
 
 
 @dataclasses.dataclass
@@ -85,7 +84,7 @@ def through_sdpa(q, k, v):
     return scaled_dot_product_attention(q, k, v, mask, enable_gqa=True)
 
 
-@on_a_gpu
+@pytest.mark.gpu
 @pytest.mark.parametrize("first", [5, 300])
 @pytest.mark.parametrize("through", ["compile", "max_autotune", "package"])
 @pytest.mark.parametrize("function", [through_flex, through_sdpa])
@@ -104,7 +103,9 @@ def test_prompts_and_drafts_take_their_own_kernels_without_recompiling(function,
     else:
         for tensor in example:
             torch._dynamo.maybe_mark_dynamic(tensor, 2)
-        model = target.compile(function, dynamic=None, inductor={"max_autotune": through == "max_autotune"})
+        # The cache's key leaves out the first sizes, so it could answer with another case's graph.
+        inductor = {"max_autotune": through == "max_autotune", "fx_graph_cache": False}
+        model = target.compile(function, dynamic=None, inductor=inductor)
         model(*example)
     for queries in (2, 16, 17, 64, 65, 1000):
         tensors = inputs(queries)
@@ -115,7 +116,7 @@ def test_prompts_and_drafts_take_their_own_kernels_without_recompiling(function,
             assert any("flexind_decode" in name for name in kernels) == (queries <= (64 if first <= 64 else 16))
 
 
-@on_a_gpu
+@pytest.mark.gpu
 def test_training_that_begins_with_few_queries():
     target = TARGETS[-1]
     compiled = target.compile(flex_attention, dynamic=True)
@@ -125,7 +126,7 @@ def test_training_that_begins_with_few_queries():
             check_attention(compiled(*inputs), *inputs)
 
 
-@on_a_gpu
+@pytest.mark.gpu
 def test_a_number_of_queries_that_depends_on_data():
     def function(q, k, v, count):
         count = count.item()
