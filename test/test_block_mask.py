@@ -56,6 +56,7 @@ def test_eager(native, shape, block):
     assert_same(flexind.create_block_mask(*arguments), create_block_mask(*arguments))
 
 
+@pytest.mark.any_torch
 def test_compiled_once_for_all_lengths(target):
     def build(create, ids, holes, q_len):
         return create(within(ids, holes), ids.shape[0], 2, q_len, ids.shape[1], ids.device, (24, 16))

@@ -113,6 +113,7 @@ def check_dynamic_queries():
     assert guarded == [("65", "decode"), ("65", "decode_merge"), ("-64", "plan"), ("-64", "hopper_forward")], guarded
 
 
+@pytest.mark.any_torch
 def test_decoding_with_dynamic_sizes(run_python):
     """One process, since starting it takes most of the time."""
     checks = check_only_unaligned_views_are_copied, check_a_cache_that_starts_short, check_dynamic_queries
