@@ -42,18 +42,21 @@ def test_the_signature_extends_that_of_torch():
 
 @pytest.mark.parametrize(
     ("shape", "block"),
-    [
-        ((2, 3, 300, 200), 16),
-        ((None, None, 1, 1), 128),
-        ((2, 2, 1500, 1100), (96, 7)),
-        ((1, 1, 2000, 70), 2048),
-        ((2, 3, 41, 700), (128, 8)),
-    ],
+    [((2, 3, 300, 200), 16), ((None, None, 1, 1), 128), ((2, 2, 1500, 1100), (96, 7)), ((1, 1, 2000, 70), 2048)],
 )
 def test_eager(native, shape, block):
     mask = within(documents(2, 2000, native.device), torch.rand(100, device=native.device))
     arguments = (mask, *shape, native.device, block)
     assert_same(flexind.create_block_mask(*arguments), create_block_mask(*arguments))
+
+
+def test_a_few_queries_in_a_larger_block():
+    mask = within(documents(2, 100, TRITON.device), torch.rand(100, device=TRITON.device))
+
+    def build(create):
+        return create(mask, 2, 3, 41, 70, TRITON.device, (128, 8))
+
+    assert_same(TRITON.compile(build)(flexind.create_block_mask), build(create_block_mask))
 
 
 @pytest.mark.any_torch

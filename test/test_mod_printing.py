@@ -122,7 +122,8 @@ from flexind.templates.device import Device, Vendor
 
 shape, side = (1, 1, 256, 256), Side(256, 128, 2, 2)
 mask = translate("mask", lambda b, h, q, kv, ids: (ids[q] == ids[kv]) & (q >= kv), [torch.arange(200)], shape)
-for device in (Device(Vendor.NVIDIA, "sm_90"), Device(Vendor.AMD, "gfx942", wave_size=64)):
+nvidia = (Device(Vendor.NVIDIA, arch) for arch in ("sm_80", "sm_90"))
+for device in (*nvidia, Device(Vendor.AMD, "gfx942", wave_size=64)):
     for launch in gpu.recipe(Request("lists", device, domain(shape), mask, side, side)).launches:
         print(cross_compile(launch, device).name)
 """
