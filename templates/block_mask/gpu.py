@@ -17,7 +17,6 @@ from flexind.templates.mods.triton import bind
 from flexind.templates.overlap import can_overlap, overlap_options
 from flexind.templates.problem import FEW_QUERIES
 from flexind.templates.tensor import Size, ceil_div
-from flexind.templates.triton_compat import mend_interpreter
 
 _QUERY_TILE, _KEY_TILE = 32, 128
 _LISTED_AT_ONCE = 256
@@ -25,7 +24,6 @@ _LISTED_AT_ONCE = 256
 
 def recipe(request: Request, *, shared: bool = False) -> Recipe:
     """`shared` is that of the launches, for lists that are scratch themselves."""
-    mend_interpreter()
     sizes, sets, heads = request.domain.sizes, request.domain.batch * request.domain.heads, request.domain.heads
     axes = {"queries": _axis(request.queries, _QUERY_TILE), "keys": _axis(request.keys, _KEY_TILE)}
     rows, columns = sets * request.queries.blocks, sets * request.keys.blocks

@@ -10,6 +10,9 @@ from flexind.templates.entry import Value
 from flexind.templates.mods.triton import BoundMod
 from flexind.templates.mods.triton_library import clamped_run, in_unsigned_order
 from flexind.templates.overlap import follow_previous_kernel
+from flexind.templates.triton_compat import mend_interpreter
+
+mend_interpreter()
 
 _UNDECIDED, _FULL = tl.constexpr(request.UNDECIDED), tl.constexpr(request.FULL)
 _EMPTY, _PARTIAL = tl.constexpr(request.EMPTY), tl.constexpr(request.PARTIAL)
